@@ -88,6 +88,7 @@ def _whole(parts: list[RunEntry]) -> RunEntry:
         run.turns = [turn for part in parts for turn in part.turns]
         run.tools = [tool for part in parts for tool in part.tools]
         run.charges = [charge for part in parts for charge in part.charges]
+        run.stops = [stop for part in parts for stop in part.stops]
         run.findings = next((part.findings for part in reversed(parts) if part.findings), [])
     run.part = 1
     return run

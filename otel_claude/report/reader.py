@@ -7,12 +7,12 @@ import itertools
 import json
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import IO, Annotated, Any
+from typing import IO, Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from .record import FORMAT, ChargeEntry, FindingEntry, ModelEntry, RunEntry, ToolEntry, TurnEntry
+from .record import FORMAT, ChargeEntry, FindingEntry, ModelEntry, RunEntry, StopEntry, ToolEntry, TurnEntry
 
 LONGEST_LINE = 16_000_000
 """Characters. The writer's longest lines are under a million."""
@@ -72,6 +72,7 @@ def _bounded(kind: Any, **types: Any) -> Any:
 
 
 _Offset = Annotated[float, Meta(ge=-_LAST_START, le=_LAST_START)]  # a clock can be set back
+_Outcome = Literal["ok", "error", "unanswered"]  # any other would pass for a success
 _decode_run: Callable[[str], RunEntry] = msgspec.json.Decoder(
     _bounded(
         RunEntry,
@@ -80,7 +81,8 @@ _decode_run: Callable[[str], RunEntry] = msgspec.json.Decoder(
         seconds=Annotated[float, Meta(ge=0, le=_LAST_START)],
         turns=list[_bounded(TurnEntry, at=_Offset, served=list[_bounded(ModelEntry)])],  # type: ignore[misc]
         charges=list[_bounded(ChargeEntry, at=_Offset)],  # type: ignore[misc]
-        tools=list[_bounded(ToolEntry, at=_Offset)],  # type: ignore[misc]
+        tools=list[_bounded(ToolEntry, at=_Offset, outcome=_Outcome)],  # type: ignore[misc]
+        stops=list[_bounded(StopEntry, at=_Offset, limit=float | None)],  # type: ignore[misc]
         findings=list[_bounded(FindingEntry)],  # type: ignore[misc]
     ),
     strict=False,  # a data frame that saves the file again writes 1 as 1.0

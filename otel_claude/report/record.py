@@ -82,6 +82,19 @@ class ChargeEntry(Struct, gc=False):
     at: float
 
 
+class StopEntry(Struct, omit_defaults=True, gc=False):
+    """A run's first stop for one reason."""
+
+    reason: str
+    at: float
+    refused: bool = False
+    """The turn was never sent. Otherwise its reply ran into a cap, or it was a wrap-up."""
+    limit: float | None = None
+    used: float = 0
+    budget: str | None = None
+    text: str = ""
+
+
 class FindingEntry(Struct, omit_defaults=True, gc=False):
     code: str
     tool: str | None = None
@@ -115,6 +128,7 @@ class RunEntry(Struct, omit_defaults=True, kw_only=True):
     turns: list[TurnEntry] = []
     tools: list[ToolEntry] = []
     charges: list[ChargeEntry] = []
+    stops: list[StopEntry] = []
     findings: list[FindingEntry] = []
     """All so far, or none on an open line if they have not changed."""
 

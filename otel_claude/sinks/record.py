@@ -1,28 +1,40 @@
 """Writes the run record as runs go. Its format is in `report/record.py`.
 
 Whatever costs money is written at once, so that the report shows a live run and a killed worker's paid turns. Tool
-calls wait for their run's next line. A run's lines are open until one says that it has ended.
+calls and stops wait for their run's next line. A run's lines are open until one says that it has ended.
 """
 
 from __future__ import annotations
 
 import os
+import time
 
 import msgspec
 from msgspec import Struct
 
 from ..engine import events
-from ..engine.events import UNANSWERED
+from ..engine.events import RAISE, UNANSWERED, WARN
 from ..ledger.units import TOKENS, USD
 from ..pricing import NANO
 from ..pricing.cost import Bill, total
-from ..report.record import FORMAT, NANO_DIGITS, ChargeEntry, FindingEntry, ModelEntry, RunEntry, ToolEntry, TurnEntry
+from ..report.record import (
+    FORMAT,
+    NANO_DIGITS,
+    ChargeEntry,
+    FindingEntry,
+    ModelEntry,
+    RunEntry,
+    StopEntry,
+    ToolEntry,
+    TurnEntry,
+)
 from ..runs.state import Phase, RunState
 from ..runs.tracker import tracker
 from ..telemetry.meter import label_text
 from . import spans
 from .findings import Finding
 from .findings.sink import findings_of
+from .once import is_first_stop
 from .profile import TurnProfile, profile_of
 from .record_file import Recorder
 
@@ -38,6 +50,7 @@ class _Progress(Struct):
     turns: list[TurnEntry] = []
     tools: list[ToolEntry] = []
     charges: list[ChargeEntry] = []
+    stops: list[StopEntry] = []
 
 
 class RecordSink:
@@ -110,10 +123,20 @@ class RecordSink:
             _progress(run).charges.append(ChargeEntry(what, usd, _seconds_into(run, event.at)))
         self._write(run, event.at)
 
+    def stopped(self, event: events.Stopped) -> None:
+        if event.action == WARN or not is_first_stop(self, event):
+            return
+        stop, at = event.stop, _seconds_into(event.run, time.time_ns())
+        is_refused = event.action == RAISE and not event.turn.attempts
+        budget = stop.budget and label_text(stop.budget)
+        entry = StopEntry(stop.reason, at, is_refused, stop.limit, stop.used, budget, stop.text)
+        with tracker.lock:
+            _progress(event.run).stops.append(entry)
+
     def run_ended(self, event: events.RunEnded) -> None:
         run = event.run
         progress = run.notes.get(_KEY)
-        has_news = progress is not None and (progress.is_open or progress.turns or progress.tools)
+        has_news = progress is not None and (progress.is_open or progress.turns or progress.tools or progress.stops)
         if has_news or (event.is_first and (run.is_block or run.stopped_by)):
             self._write(run)
 
@@ -156,6 +179,7 @@ def _next_line(run: RunState, now: int) -> RunEntry:
         turns=progress.turns,
         tools=progress.tools,
         charges=progress.charges,
+        stops=progress.stops,
         findings=[] if is_repeat else msgspec.convert(findings, list[FindingEntry], from_attributes=True),
     )
 

@@ -134,7 +134,7 @@ def run_named(odd, id, turns=2, **more):
     fields = dict.fromkeys(("agent", "tenant", "session", "trace_id", "stopped_by", "error"), odd)
     prompt = {f"tool:{n}{odd}": 100 for n in range(8)} | {"system": 9, "user": 9, "assistant": 9, odd: 9}
     fields["turns"] = [profiled(prompt, model=f"{n}{odd}", basis=odd, error=odd, at=n) for n in range(turns)]
-    fields["tools"] = [{"name": odd, "outcome": odd, "timing": odd, "at": n} for n in range(turns)]
+    fields["tools"] = [{"name": odd, "outcome": "error", "timing": odd, "at": n} for n in range(turns)]
     fields["charges"] = [{"what": odd, "usd": 1, "at": 0}]
     fields["findings"] = [{"code": odd, "tool": odd, "cause": odd, "place": odd, "usd": 1}]
     return line(id + odd, labels={odd: odd}, **fields | more)

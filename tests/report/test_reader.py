@@ -66,6 +66,7 @@ def test_a_line_cut_anywhere_is_reported_and_skipped(path):
         (line(turns=[turn(usd=-1)]), "$.turns[0].usd"),
         (line(turns=[turn(input=10**400)]), "$.turns[0].input"),
         (line(usd=math.nan), "it is not JSON"),
+        (line(tools=[{"name": "t", "outcome": "timeout", "at": 0}]), "$.tools[0].outcome"),
         ('{"x":' * 100_000, "line 1"),
     ],
     ids=lambda text: text[-20:],

@@ -104,6 +104,19 @@ def test_a_killed_workers_paid_turns_are_in_the_report(in_block, path):
     assert re.search(r"Open runs +1 still going, or cut off", invoke(path).stdout)
 
 
+def test_a_run_records_its_first_stop_for_each_reason(path):
+    otel_claude.instrument(record=path)
+    client = FakeClaude(paging(9)).client()
+    with otel_claude.run(limits=otel_claude.Limits(turns=2, context_tokens=5000)):
+        for words in ("a", "b", "word " * 9000):
+            with pytest.raises(otel_claude.LimitExceeded):
+                agent(client, messages=user(words))
+    turns, context = (stop for one in lines_of(path) for stop in one.get("stops", ()))
+    assert [turns[field] for field in ("reason", "limit", "used", "refused")] == ["turns", 2, 2, True]
+    assert (context["reason"], context["limit"]) == ("context_tokens", 5000)
+    assert f"{context['used']:,} tokens" in context["text"]
+
+
 def test_a_lone_call_takes_one_line_and_a_failed_one_is_kept(path):
     otel_claude.instrument(record=path)
     client = FakeClaude(["Done.", Fail(400)]).client()

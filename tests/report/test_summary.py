@@ -75,7 +75,7 @@ def test_names_stay_text(options, saved):
     fields = dict.fromkeys(("agent", "tenant", "session", "trace_id", "stopped_by", "error"), odd)
     fields["turns"] = [profiled({odd: 1}, model=odd, basis=odd, error=odd)]
     fields |= {"labels": {odd: odd}, "open": True, "charges": [{"what": odd, "usd": 1, "at": 0}]}
-    fields["tools"] = [{"name": odd, "outcome": odd, "timing": odd, "at": 0}]
+    fields["tools"] = [{"name": odd, "outcome": "error", "timing": odd, "at": 0}]
     fields["findings"] = [{"code": odd, "tool": odd, "cause": odd, "place": odd}]
     outcome = invoke(saved(line(odd, **fields), line("b", agent=odd, turns=[turn()])), *options, color=True)
     assert outcome.exit_code == 0
