@@ -9,6 +9,7 @@ from otel_claude.cli import app
 from tests.support import ROOT
 
 FORMAT_1 = ROOT / "tests" / "report" / "samples" / "runs-format-1.jsonl"
+RELEASE_0_2 = FORMAT_1.with_name("runs-0.2.jsonl")  # as 9c6f391 wrote it, up to a kill
 TEXT = FORMAT_1.read_text(encoding="utf-8")
 LINES = TEXT.splitlines()
 

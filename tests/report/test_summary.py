@@ -9,7 +9,7 @@ from datetime import datetime
 import pytest
 
 from otel_claude.report import distribution
-from tests.report.records import FORMAT_1, by_name, invoke, line, profiled, report, turn
+from tests.report.records import FORMAT_1, RELEASE_0_2, by_name, invoke, line, profiled, report, turn
 
 SONNET_TURN, HAIKU_TURN = 0.0045, 0.0015  # the sample's turns are 1,000 tokens in and 100 out
 
@@ -28,6 +28,20 @@ def test_a_record_of_format_1_opens_whole():
     assert found["costliest"][1]["usd"] == pytest.approx(2 * SONNET_TURN + 2 * HAIKU_TURN)
     assert found["stops"] == {"stalled_rounds": 1}
     assert {(row["code"], row["runs"]) for row in found["findings"]} == {("stalling", 1), ("repeated_call", 1)}
+
+
+def test_a_record_of_release_0_2_opens_whole():
+    found, billed = report(RELEASE_0_2), 0.0965  # by the fake API, for 27,300 tokens
+    assert (found["runs"], found["turns"], found["tool_calls"], found["skipped"]) == (6, 10, 5, [])
+    assert (found["usd"], found["charges"]) == (pytest.approx(billed + 0.25), {"ocr": 0.25})
+    assert found["input_tokens"] + found["output_tokens"] == 27_300
+    assert (found["cache_write_tokens"], found["cache_read_tokens"]) == (10_000, 5000)
+    assert sum(found["usd_by_source"].values()) == pytest.approx(found["usd"])
+    assert by_name(found["models"], "usd")["claude-opus-4-8"] == 0.02
+    assert by_name(found["labels"]["version"], "usd") == {"7": 0.304, "8": SONNET_TURN}
+    assert by_name(found["tools"], "failure_rate") == {"job_status": 0, "search": 0, "lookup": 1}
+    assert (found["stops"], [run["agent"] for run in found["open"]]) == ({"turns": 1}, ["killed"])
+    assert [(row["code"], row["usd"]) for row in found["findings"]] == [("cache_miss", 0.01725)]
 
 
 def test_the_tables_show_it():
