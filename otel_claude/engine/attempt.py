@@ -42,7 +42,7 @@ from ..ledger.holds import Hold, spend
 from ..ledger.sizing import Kind, Need, Plan
 from ..ledger.units import Amounts
 from ..offload import in_background
-from ..pricing.cost import Bill, cloud_surcharge
+from ..pricing.cost import Bill
 from ..runs.state import WrapUp
 from ..runs.tracker import tracker
 from ..stop import LimitExceeded, Stop
@@ -91,7 +91,6 @@ class Attempt(Struct, eq=False):
     written: Future[None] | None = None
     """For an async client to await: the charge's way to a store that may block."""
     prompt: Prompt = NO_PROMPT
-    surcharge: float = 1
     _most: int = 0
     """`max_tokens` as `reply_tokens` leaves it."""
     _least: Amounts = (0, 0)
@@ -119,14 +118,12 @@ class Attempt(Struct, eq=False):
         self._guarded("Planning a hold", self._plan)
 
     def _plan(self) -> None:
-        endpoint = self.turn.endpoint
-        self.surcharge = cloud_surcharge(endpoint.provider, endpoint.region, self.request.model)
         need = self._need()
         self._most, self._least = need.most, need.quote.amounts(need.fewest)
         self.admission = holding.admission(self.turn, self.request.model, need, self._least, self.delivery)
 
     def _need(self) -> Need:
-        return holding.need(self.turn, self.request, self.prompt, self.surcharge, self.delivery, self.repeats)
+        return holding.need(self.turn, self.request, self.prompt, self.delivery, self.repeats)
 
     def admit(self) -> float | None:
         """One try for the hold: `None` once the request may go, else the seconds to pause. May block on the store."""

@@ -34,6 +34,7 @@ from ..runs.tracker import tracker
 from ..stop import LimitExceeded, Stop
 from . import reading
 from .failing import FAULT
+from .inputs import Endpoint
 from .setup import Setup
 from .streams import BodyWatch
 
@@ -130,7 +131,7 @@ def _worst_case(prices: PriceList, requests: Sequence[Json]) -> tuple[Amounts, A
     nano = tokens = more_nano = more_tokens = 0
     for params in requests:
         request = reading.request_of(params)
-        worst = quote(prices, request, estimate(params, request, 0, None, 0), 1)
+        worst = quote(prices, request, estimate(params, request, 0, None, 0), Endpoint())
         amounts = worst.amounts(request.max_tokens)
         nano, tokens = nano + amounts[USD], tokens + amounts[TOKENS]
         more_nano, more_tokens = more_nano + worst.allowance[USD], more_tokens + worst.allowance[TOKENS]
@@ -196,7 +197,8 @@ class ResultsWatch(BodyWatch):
         reply = read_body(bytes(result.message))
         if not reply.measured:
             raise ValueError("a result has no usage")
-        paid = bill(self._prices, reply, reply.usages, reading.bare_request({"model": reply.model}), FIVE_MINUTES, 1)
+        request = reading.bare_request({"model": reply.model})
+        paid = bill(self._prices, reply, reply.usages, request, FIVE_MINUTES, Endpoint())
         for priced, (model, sums) in zip(
             paid.lines, history.Paid(paid, reply.searches, FIVE_MINUTES).by_model(), strict=True
         ):

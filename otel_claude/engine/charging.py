@@ -38,7 +38,7 @@ def price(attempt: Attempt, reply: Reply | None, output: Output | None) -> Bill:
             if not reply.measured:
                 tokens = _by_its_size(attempt, reply) if output is None else output.likely
                 usages = estimated_usages(reply, prompt, min(tokens, request.max_tokens))
-            return bill(attempt.turn.setup.prices, reply, usages, request, prompt.ttl, attempt.surcharge)
+            return bill(attempt.turn.setup.prices, reply, usages, request, prompt.ttl, attempt.turn.endpoint)
     except Exception as error:
         report_fault("Pricing a reply", error)
     return bill_of_hold(request.model, hold.amounts if hold else (0, 0), prompt.cautious)

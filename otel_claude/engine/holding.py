@@ -26,13 +26,11 @@ def cache_account(turn: Turn, prompt: Prompt) -> Hashable:
     return turn.endpoint.account() if prompt.ttl and prompt is turn.prompt and turn.wraps_up is None else None
 
 
-def need(
-    turn: Turn, request: Request, prompt: Prompt, surcharge: float, delivery: Delivery, repeats: Reply | None
-) -> Need:
+def need(turn: Turn, request: Request, prompt: Prompt, delivery: Delivery, repeats: Reply | None) -> Need:
     setup, limits = turn.setup, turn.run.limits(turn.setup.limits)
     account = cache_account(turn, prompt)
     cached = 0 if account is None else setup.prefixes.known(account, request, prompt)
-    price, most = quote(setup.prices, request, prompt, surcharge, cached), request.max_tokens
+    price, most = quote(setup.prices, request, prompt, turn.endpoint, cached), request.max_tokens
     if not delivery.can_change:
         return Need(price, most, price.with_allowance(most), most, Kind.WORST_CASE, most, can_lower=False)
     if limits.reply_tokens is not None and limits.on_limit != WARN:

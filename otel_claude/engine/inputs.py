@@ -41,6 +41,10 @@ class Endpoint(Struct):
         """Equal for calls that share a prompt cache, as by their key and host. `None` trusts no cache."""
         return None
 
+    def is_routed(self) -> bool:
+        """Whether the request's model name may stand for another vendor's model, so that the reply decides."""
+        return False
+
     def content_limit(self) -> int:
         """Bytes of content that a tool span may carry."""
         return 0

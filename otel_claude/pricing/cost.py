@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from math import ceil
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -11,6 +12,9 @@ from ..formats.reply import Reply, Usage
 from ..formats.request import Request
 from .prefixes import CachedTokens
 from .rates import ModelRates, PriceList, Rates
+
+if TYPE_CHECKING:
+    from ..engine.inputs import Endpoint
 
 LIST, ESTIMATED, ASSUMED = "list", "estimated", "assumed"
 BASES = (LIST, ESTIMATED, ASSUMED)
@@ -74,8 +78,9 @@ def bill_of_hold(model: str, held: tuple[int, int], prompt_tokens: int) -> Bill:
     return Bill((line,), nano, prompt, tokens - prompt, ESTIMATED)
 
 
-def cloud_surcharge(provider: str, region: str | None, model: str) -> float:
+def _cloud_surcharge(endpoint: Endpoint, model: str) -> float:
     """What an endpoint adds to the list price. Only the request shows it: a reply names no region."""
+    provider, region = endpoint.provider, endpoint.region
     if provider == "aws.bedrock":
         if "us-gov" in model or (region or "").startswith("us-gov"):
             return _GOVCLOUD_SURCHARGE
@@ -84,10 +89,10 @@ def cloud_surcharge(provider: str, region: str | None, model: str) -> float:
 
 
 def bill(
-    prices: PriceList, reply: Reply, usages: tuple[Usage, ...], request: Request, ttl: int, surcharge: float
+    prices: PriceList, reply: Reply, usages: tuple[Usage, ...], request: Request, ttl: int, endpoint: Endpoint
 ) -> Bill:
     """`usages` are the reply's own, or estimates. `ttl` prices the cache writes whose lifetime the usage omits."""
-    measured = reply.measured
+    measured, surcharge = reply.measured, _cloud_surcharge(endpoint, request.model)
     fast = reply.fast or (request.fast and not measured and not reply.usages[-1].prompt)
     us_only = reply.us_only or (request.geo == "us" and not measured)
     if not request.fallbacks:
@@ -135,11 +140,12 @@ def _factor(rates: ModelRates, surcharge: float, us_only: bool) -> float:
     return _SURCHARGE if us_only and rates.version >= _US_ONLY_SINCE else 1
 
 
-def quote(prices: PriceList, request: Request, prompt: Prompt, surcharge: float, cached: int = 0) -> Quote:
+def quote(prices: PriceList, request: Request, prompt: Prompt, endpoint: Endpoint, cached: int = 0) -> Quote:
     """A cautious input at the dearest rate that it can incur, and the same again for each server-side fallback.
 
     `cached` tokens are held at the read price, except for a fallback, whose model has its own cache.
     """
+    surcharge = _cloud_surcharge(endpoint, request.model)
     us_only = request.geo != "global"  # a workspace's default may be US-only, which the request does not show
     tokens = max(cached, prompt.cautious - (cached.overestimate if isinstance(cached, CachedTokens) else 0))
     model, toolset = prices.rates("", request.model, request.fast), prompt.head.toolset

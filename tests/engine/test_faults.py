@@ -31,7 +31,6 @@ STEPS = [
     "engine.rounds:answer",
     "engine.reading:estimate",
     "engine.stops:check_limits",
-    "engine.attempt:cloud_surcharge",
     "engine.holding:quote",
     "engine.stops:enforced_caps",
     "ledger.sizing:plan",
