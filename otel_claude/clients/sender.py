@@ -16,7 +16,7 @@ from msgspec import Struct
 from ..context import nesting, origin, tracing
 from ..engine.attempt import Attempt, State
 from ..engine.failing import FAULT, must_refuse
-from ..engine.inputs import Delivery, Endpoint
+from ..engine.inputs import Delivery, Endpoint, Origin
 from ..engine.setup import installed
 from ..engine.turn import Turn
 from ..faults import contained, report_fault
@@ -31,14 +31,19 @@ is_sending: ContextVar[bool] = ContextVar("otel_claude.sending", default=False)
 """True beneath a `Sender`. A hook lower down lets that request pass, so that the outermost meters it once."""
 
 
-def begin_turn(endpoint: Callable[[], Endpoint], body: Json, tail: Tail | None = None) -> Turn | None:
-    """`body` is in the Messages format. `None` lets the call go as it is. Raises `LimitExceeded`."""
-    setup, place = installed.active, None
+def begin_turn(
+    endpoint: Callable[[], Endpoint], body: Json, tail: Tail | None = None, place: Origin | None = None, at: int = 0
+) -> Turn | None:
+    """`body` is in the Messages format. `None` lets the call go as it is. Raises `LimitExceeded`.
+
+    `place` and `at` are for a call that was made earlier.
+    """
+    setup = installed.active
     if setup is None:
         return None
     try:
-        place = origin()
-        turn = Turn.begin(setup, endpoint(), place, body, tail or read_tail(body.get("messages") or ()))
+        place = place or origin()
+        turn = Turn.begin(setup, endpoint(), place, body, tail or read_tail(body.get("messages") or ()), at)
         nesting.place(turn, bool(body.get("tools") or turn.position))
         return turn
     except Exception as error:
@@ -124,6 +129,14 @@ class Sender(Struct, eq=False):
             if attempt.dropped is None:
                 return response
             attempt = Attempt(self.turn, self.delivery, attempt.dropped)
+
+    def charge(self, response: Any) -> None:
+        """In place of `send`, for a request that left without us, and whose reply has turned out to be Claude's."""
+        attempt = Attempt(self.turn, self.delivery)
+        attempt.prepare(self.body, has_left=True)
+        attempt.admit_unheld()
+        attempt.send(self.change)
+        self._received(attempt, response)
 
     def _received(self, attempt: Attempt, response: Any) -> Any:
         try:

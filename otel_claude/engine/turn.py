@@ -60,9 +60,9 @@ class Turn(Struct, eq=False):
     """The client's call itself, and each body that is still being read."""
 
     @classmethod
-    def begin(cls, setup: Setup, endpoint: Endpoint, origin: Origin, body: Json, tail: Tail) -> Turn:
+    def begin(cls, setup: Setup, endpoint: Endpoint, origin: Origin, body: Json, tail: Tail, at: int = 0) -> Turn:
         """`body` is in the Messages format, with a list of `messages` that may still hold the client's own models."""
-        now = time.time_ns()
+        now = at or time.time_ns()
         loop, answers, tail, position = joining.join(endpoint, origin, body, tail, now)
         turn = cls(setup, endpoint, origin, now, tracker.generation, loop, loop.run, tail, answers, position)
         if not loop.run.has_tools:
