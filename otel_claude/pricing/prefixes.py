@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -14,6 +14,7 @@ from ..formats.outline import (
     FIVE_MINUTES,
     NO_CACHE,
     ONE_HOUR,
+    TOOL_PREFIX,
     Block,
     Breakpoint,
     cautious_tokens,
@@ -23,8 +24,8 @@ from ..formats.prompt import MOST_BYTES, UNSEEN_TOKENS, Prompt
 from ..formats.reply import Reply, Usage
 from ..formats.request import Request
 
-REACH = 20
-"""How many blocks the API looks back from a breakpoint for a cached prefix."""
+_REACH = 20
+"""How many positions the API looks back from a breakpoint for a cached prefix."""
 LIFETIMES = {FIVE_MINUTES: 300, ONE_HOUR: 3600}
 ALWAYS_CACHED = 4096
 """Every model can cache a prefix of this many tokens."""
@@ -69,7 +70,21 @@ class _Layout:
     def within_reach(self) -> Iterator[int]:
         """The ends of the prefixes that the API looks for, the longest first."""
         for point in reversed(self.breakpoints):
-            yield from range(point.at, max(point.at - REACH, -1), -1)
+            yield from reach(self.blocks, point.at)
+
+
+def reach(blocks: Sequence[Block], at: int) -> range:
+    """The blocks that a breakpoint looks back over. A message's run of tool calls, or of results, is one position."""
+    first, positions, last_run = at + 1, 0, None
+    while first:
+        block = blocks[first - 1]
+        run = block.position if block.source.startswith(TOOL_PREFIX) else None
+        if run is None or run != last_run:
+            positions += 1
+        if positions > _REACH:
+            break
+        first, last_run = first - 1, run
+    return range(at, first - 1, -1)
 
 
 def breakpoints(prompt: Prompt) -> list[Breakpoint]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..formats.outline import NO_CACHE, SYSTEM, Block, Breakpoint, size_of
 from ..formats.prompt import Prompt
-from ..pricing.prefixes import LIFETIMES, REACH, breakpoints
+from ..pricing.prefixes import LIFETIMES, breakpoints, reach
 from .conversations import PastTurn
 from .costs import Bands
 
@@ -51,8 +51,6 @@ def _lost(bands: Bands, expected: float) -> float:
 def _cause(before: PastTurn, turn: PastTurn) -> tuple[str, str | None]:
     if (before.model, before.fast) != (turn.model, turn.fast):
         return MODEL_CHANGED, "model" if before.model != turn.model else "speed"
-    if before.account != turn.account:
-        return SETTINGS_CHANGED, "api_key"
     points = breakpoints(before.prompt)
     if not points:  # the server or a relay chose what to cache
         points = [
@@ -63,7 +61,8 @@ def _cause(before: PastTurn, turn: PastTurn) -> tuple[str, str | None]:
         return change
     if turn.sent_at - before.sent_at > LIFETIMES.get(end.ttl, min(LIFETIMES.values())):
         return EXPIRED, None
-    if is_shown and end.ttl and not any(0 <= point.at - end.at < REACH for point in breakpoints(turn.prompt)):
+    blocks = turn.prompt.head.outline.blocks + turn.prompt.transcript.blocks
+    if is_shown and end.ttl and not any(end.at in reach(blocks, point.at) for point in breakpoints(turn.prompt)):
         return NOT_REACHED, _place(turn.prompt, end.at)
     return UNKNOWN, None
 

@@ -31,6 +31,8 @@ class _Prefix(NamedTuple):
     tokens: int
     ttl: str | None
     """Set where the prefix ends at a breakpoint."""
+    position: int
+    """A run of `tool_use` blocks shares one, and so does a run of `tool_result` blocks."""
 
 
 class _Entry(NamedTuple):
@@ -41,7 +43,7 @@ class _Entry(NamedTuple):
 
 
 class PromptCache:
-    """Entries are written at breakpoints only, and each breakpoint looks back over 20 blocks for one."""
+    """Entries are written at breakpoints only, and each breakpoint looks back over 20 positions for one."""
 
     def __init__(self) -> None:
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
@@ -57,7 +59,12 @@ class PromptCache:
         shortest = next(least for pattern, least in _SHORTEST if re.search(pattern, request.body["model"]))
         prefixes = _prefixes(request, tokens)
         breakpoints = [(at, p.ttl) for at, p in enumerate(prefixes) if p.ttl and p.tokens >= shortest]
-        reached = {at - back for at, _ in breakpoints for back in range(min(_LOOK_BACK, at + 1))}
+        reached = {
+            at
+            for point, _ in breakpoints
+            for at in range(point + 1)
+            if prefixes[point].position - prefixes[at].position < _LOOK_BACK
+        }
         hit = max((at for at in reached if self._is_live(prefixes[at].digest, now)), default=-1)
         read = 0
         if hit >= 0:
@@ -66,7 +73,7 @@ class PromptCache:
             self._keep(prefixes[hit].digest, entry._replace(used_at=now))
         written, cached = dict.fromkeys(_SECONDS, 0), read
         for at, ttl in breakpoints:
-            digest, size, _ = prefixes[at]
+            digest, size = prefixes[at].digest, prefixes[at].tokens
             if at > hit and size > cached:
                 written[ttl] += size - cached
                 cached = size
@@ -107,10 +114,13 @@ def _prefixes(request: Request, tokens: int) -> list[_Prefix]:
     blocks = [(settings, _bare(block), _ttl(block)) for settings, block in _blocks(request)]
     sizes = [count_tokens(block) for _, block, _ in blocks]
     size, prefixes = tokens - 1 - sum(sizes), []
+    position, last_kind = 0, None
     for (settings, block, ttl), more in zip(blocks, sizes, strict=True):
         running.update(json.dumps([settings, block], sort_keys=True).encode())
         size += more
-        prefixes.append(_Prefix(running.digest(), size, ttl))
+        if block.get("type") != last_kind or last_kind not in ("tool_use", "tool_result"):
+            position, last_kind = position + 1, block.get("type")
+        prefixes.append(_Prefix(running.digest(), size, ttl, position))
     if prefixes and (automatic := _ttl(request.body)):
         prefixes[-1] = prefixes[-1]._replace(ttl=automatic)
     return prefixes

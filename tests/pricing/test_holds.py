@@ -312,3 +312,11 @@ def test_a_prefix_that_is_out_of_the_breakpoints_reach_is_not_counted_on(held):
     for more in (0, 19, 39):
         held.send(messages=user([text(RULES), *[text("more")] * more]), extra_body=MARKER)
     assert [usd > WRITE for usd in held.usd] == [True, False, True]
+
+
+@pytest.mark.parametrize(("words", "is_reached"), [(0, True), (17, True), (18, False)])
+def test_parallel_calls_are_one_position_of_that_reach_and_so_are_their_results(seen, words, is_reached):
+    calls = [Call("search", {"n": n}) for n in range(30)]
+    held = Watched(seen, lambda request: "Done." if request.turn else ["word"] * words + calls)
+    reply = agent(held.client, messages=user(RULES * 5), max_tokens=2000, extra_body=MARKER)
+    assert (held.usd[1] < 5 * WRITE, reply.usage.cache_read_input_tokens > 0) == (is_reached, is_reached)

@@ -51,7 +51,7 @@ CHANGES = [
     (sets(model="claude-sonnet-4-5"), "model_changed", "model"),
     (sets(tool_choice={"type": "any"}), "settings_changed", "tool_choice"),
     (sets(output_config={"effort": "low"}), "settings_changed", "output_config"),
-    (lambda loop: setattr(loop, "client", loop.client.with_options(api_key="other")), "settings_changed", "api_key"),
+    (lambda loop: setattr(loop, "client", loop.client.with_options(api_key="other")), "unknown", None),
     (lambda loop: loop.clock.shift(301), "expired", None),
     (lambda loop: loop.messages[-1]["content"].extend([text(0)] * 20), "not_reached", "messages[4]"),
     (lambda loop: loop.fake.expire_cache(), "unknown", None),
