@@ -59,10 +59,11 @@ def _send(original: Function, client: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _async_send(original: Function, client: Any, args: Args, kwargs: Kwargs) -> Any:
-    return _async_metered(original, args, kwargs) if _may_be_claude(args, kwargs) else original(*args, **kwargs)
+    return async_metered(original, args, kwargs) if _may_be_claude(args, kwargs) else original(*args, **kwargs)
 
 
-async def _async_metered(original: Function, args: Args, kwargs: Kwargs) -> Any:
+async def async_metered(original: Function, args: Args, kwargs: Kwargs) -> Any:
+    """`original` works as `AsyncClient.send` does. The gateway, which has no httpx client, comes in here too."""
     sender = _begin(original, args, kwargs, is_async=True)
     if sender is None:
         return await original(*args, **kwargs)
@@ -79,13 +80,13 @@ async def _async_metered(original: Function, args: Args, kwargs: Kwargs) -> Any:
 def _may_be_claude(args: Args, kwargs: Kwargs) -> bool:
     """All that any other request costs."""
     request: Any = args[0] if args else kwargs.get("request")
-    return getattr(request, "method", None) == "POST" and not is_sending.get() and request.url.path.endswith(ENDINGS)
+    if getattr(request, "method", None) != "POST" or is_sending.get():
+        return False
+    return request.url.path.endswith(ENDINGS) and is_on("httpx")
 
 
 def _begin(original: Function, args: Args, kwargs: Kwargs, is_async: bool) -> Sender | None:
     """Raises `LimitExceeded`."""
-    if not is_on("httpx"):
-        return None
     request = args[0] if args else kwargs["request"]
     call = recognise(request.url.path, getattr(request, "_content", None))  # a streamed upload has none
     if call is None:
