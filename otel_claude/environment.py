@@ -66,6 +66,7 @@ class Environment(BaseSettings):
     max_wait: Amount | None = None
     holds: Literal["adaptive", "worst_case"] | None = None
     integrations: str | None = None
+    disabled_integrations: str | None = None
     prometheus_port: Annotated[int, Field(gt=0, lt=65536)] | None = None
     prometheus_host: str | None = None
     tool_spans: bool | None = None
@@ -85,8 +86,9 @@ def with_environment(given: dict[str, Any]) -> dict[str, Any]:
         found["budgets"] = [Budget(budget.pop("name", "default"), **budget)]
     elif budget.keys() - {"usd", "tokens"}:
         raise ValueError(f"{PREFIX}BUDGET_{min(budget).upper()} needs {PREFIX}BUDGET_USD or {PREFIX}BUDGET_TOKENS")
-    if found.get("integrations") is not None:
-        found["integrations"] = _listed(found["integrations"])
+    for name in ("integrations", "disabled_integrations"):
+        if found.get(name) is not None:
+            found[name] = _listed(found[name])
     if "meter_provider" in given:
         found.pop("prometheus_port", None)
     return {name: value for name, value in found.items() if value is not None} | given

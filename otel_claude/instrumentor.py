@@ -46,6 +46,7 @@ def instrument(
     max_wait: float | None = None,
     holds: Literal["adaptive", "worst_case"] | None = None,
     integrations: Iterable[str] | None = None,
+    disabled_integrations: Iterable[str] | None = None,
     prices: Mapping[str, PriceSetting] | None = None,
     tracer_provider: TracerProvider | None = None,
     meter_provider: MeterProvider | None = None,
@@ -75,6 +76,7 @@ def instrument(
         max_wait: Seconds that a call may wait for other calls' holds. Default: 600.
         holds: `"worst_case"` holds each call's whole `max_tokens`, for a relay that goes on billing a closed stream.
         integrations: The clients and frameworks to hook, by name. Default: all.
+        disabled_integrations: Those to leave out. Under a cap or a budget, a client that cannot be hooked is an error.
         prices: Your own rates, by model name.
         tracer_provider: Default: the global one.
         meter_provider: Default: the global one.
@@ -88,12 +90,14 @@ def instrument(
         record: A file that gets one content-free line for each run, for `otel-claude report`.
     """
     settings = checked_settings(locals())
+    names = libraries.chosen(settings.integrations, settings.disabled_integrations)
+    is_capped = bool(settings.budgets) or (settings.limits is not None and settings.limits.has_cap)
     with housekeeping.lock:
-        setup = _build(settings)
+        with libraries.switching_to(names, is_capped):
+            setup = _build(settings)
         if installed.active is not None:
             _warn_of_removed_caps(installed.active, setup)
         installed.active = installed.latest = setup
-        libraries.switch_on(settings.integrations)
         if setup.accounts or housekeeping.backends.is_scraped:  # else at the first call: gevent wants no early thread
             background.start()
         background.at_exit(housekeeping.at_exit)

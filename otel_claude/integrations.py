@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
@@ -16,8 +17,8 @@ from .faults import describe_fault, log_once
 
 
 class Integration(NamedTuple):
-    name: str | None
-    """As `instrument(integrations=)` has it. One without a name is always on."""
+    name: str
+    """As `instrument()` knows it."""
     library: str
     """The module whose import switches it on."""
     attach: str
@@ -25,13 +26,13 @@ class Integration(NamedTuple):
 
 
 INTEGRATIONS = (
-    Integration(None, "threading", ".context.handoffs:attach_threads"),
-    Integration(None, "multiprocessing.pool", ".context.handoffs:attach_thread_pool"),
-    Integration(None, "asyncio", ".context.handoffs:attach_asyncio"),
-    Integration(None, "uvloop", ".context.handoffs:attach_uvloop"),
-    Integration(None, "anyio.to_thread", ".context.handoffs:attach_anyio"),
-    Integration(None, "gevent", ".context.handoffs:attach_gevent"),
-    Integration(None, "uvicorn", ".shutdown:attach"),
+    Integration("threading", "threading", ".context.handoffs:attach_threads"),
+    Integration("threading", "multiprocessing.pool", ".context.handoffs:attach_thread_pool"),
+    Integration("asyncio", "asyncio", ".context.handoffs:attach_asyncio"),
+    Integration("asyncio", "uvloop", ".context.handoffs:attach_uvloop"),
+    Integration("anyio", "anyio.to_thread", ".context.handoffs:attach_anyio"),
+    Integration("gevent", "gevent", ".context.handoffs:attach_gevent"),
+    Integration("uvicorn", "uvicorn", ".shutdown:attach"),
     Integration("anthropic", "anthropic", ".clients.anthropic:attach"),
     Integration("httpx", "httpx", ".clients.httpx:attach_httpx"),
     Integration("httpx", "httpx2", ".clients.httpx:attach_httpx2"),
@@ -49,65 +50,96 @@ INTEGRATIONS = (
     Integration("strands", "strands", ".frameworks.strands:attach"),
     Integration("strands", "strands.multiagent", ".frameworks.strands:attach_teams"),
     Integration("crewai", "crewai", ".frameworks.crewai:attach"),
-    Integration(None, "dspy.clients.engines.lm15_engine", ".clients.unseen:watch_dspy"),
-    Integration(None, "requests", ".clients.unseen:watch_requests"),
-    Integration(None, "aiohttp", ".clients.unseen:watch_aiohttp"),
-    Integration(None, "urllib.request", ".clients.unseen:watch_urllib"),
-    Integration(None, "httpx", ".clients.unseen:watch_httpx"),
-    Integration(None, "httpx2", ".clients.unseen:watch_httpx2"),
-    Integration(None, "botocore.client", ".clients.unseen:watch_botocore"),
-    Integration(None, "aiobotocore.client", ".clients.unseen:watch_aiobotocore"),
-    Integration(None, "claude_agent_sdk", ".clients.unseen:watch_agent_sdk"),
+    Integration("unseen_calls", "dspy.clients.engines.lm15_engine", ".clients.unseen:watch_dspy"),
+    Integration("unseen_calls", "requests", ".clients.unseen:watch_requests"),
+    Integration("unseen_calls", "aiohttp", ".clients.unseen:watch_aiohttp"),
+    Integration("unseen_calls", "urllib.request", ".clients.unseen:watch_urllib"),
+    Integration("unseen_calls", "httpx", ".clients.unseen:watch_httpx"),
+    Integration("unseen_calls", "httpx2", ".clients.unseen:watch_httpx2"),
+    Integration("unseen_calls", "botocore.client", ".clients.unseen:watch_botocore"),
+    Integration("unseen_calls", "aiobotocore.client", ".clients.unseen:watch_aiobotocore"),
+    Integration("unseen_calls", "claude_agent_sdk", ".clients.unseen:watch_agent_sdk"),
 )
-NAMES = tuple(dict.fromkeys(one.name for one in INTEGRATIONS if one.name))
+NAMES = tuple(dict.fromkeys(one.name for one in INTEGRATIONS))
+CLIENTS = ("anthropic", "httpx", "botocore", "agent_sdk")
+"""A call that one of these misses passes every cap."""
+SUPPORTING = ("threading", "asyncio", "anyio", "gevent", "uvicorn", "unseen_calls")
+"""Caps rely on these whatever the client, so they are on unless they are disabled by name."""
 
-_wanted: set[str | None] = set()
+_wanted: set[str] = set()
 _awaited: set[str] = set()
 """The libraries whose import wrapt will tell us of. It cannot be told to forget one."""
 
 
 def is_on(name: str) -> bool:
-    """For a hook that cannot be taken off, or that another library has wrapped."""
     return name in _wanted
 
 
-def switch_on(names: Collection[str]) -> None:
-    _wanted.update((None, *names))
-    _wanted.intersection_update((None, *names))
-    for one in INTEGRATIONS:
-        if one.library in sys.modules:
-            _attach(one)
-        elif one.library not in _awaited:
-            _awaited.add(one.library)
-            wrapt.register_post_import_hook(_imported, one.library)
+def chosen(listed: Collection[str], disabled: Collection[str]) -> set[str]:
+    return {*listed, *SUPPORTING}.difference(disabled)
+
+
+@contextmanager
+def switching_to(names: set[str], is_capped: bool) -> Iterator[None]:
+    """Hooks these and no others. If that fails, or the block does, those from before are put back."""
+    before = set(_wanted)
+    try:
+        for one, problem in _switch_to(names):
+            if is_capped and one.name in CLIENTS:
+                raise RuntimeError(
+                    f"This version of {one.library} cannot be hooked, as {problem}, so its calls could pass your caps. "
+                    f"Upgrade otel-claude, or leave that client out with disabled_integrations=[{one.name!r}] or "
+                    f"OTEL_CLAUDE_DISABLED_INTEGRATIONS={one.name}."
+                )
+            _log_unfit(one, problem)
+        yield
+    except BaseException:
+        _switch_to(before)
+        raise
 
 
 def switch_off() -> None:
-    _wanted.clear()
-    hooks.remove_all()
+    _switch_to(set())
+
+
+def try_attaching(one: Integration) -> str | None:
+    """Why it does not fit, if it does not. That takes no other down."""
+    module, _, function = one.attach.partition(":")
+    try:
+        getattr(import_module(module, __package__), function)()
+    except hooks.Unfit as error:
+        return str(error)
+    except Exception as error:
+        return describe_fault(error)
+    return None
+
+
+def _switch_to(names: set[str]) -> list[tuple[Integration, str]]:
+    """Returns those that do not fit, and why."""
+    if not names or not _wanted <= names:
+        _wanted.clear()
+        hooks.remove_all()
+    _wanted.update(names)
+    unfit = []
+    for one in INTEGRATIONS:
+        if one.name not in names:
+            continue
+        if sys.modules.get(one.library) is not None:
+            if problem := try_attaching(one):
+                unfit.append((one, problem))
+        elif one.library not in _awaited:
+            _awaited.add(one.library)
+            wrapt.register_post_import_hook(_imported, one.library)
+    return unfit
 
 
 def _imported(module: ModuleType) -> None:
     _awaited.discard(module.__name__)
     for one in INTEGRATIONS:
-        if one.library == module.__name__:
-            _attach(one)
+        if one.library == module.__name__ and one.name in _wanted and (problem := try_attaching(one)):
+            _log_unfit(one, problem)
 
 
-def try_attaching(one: Integration) -> str | None:
-    """Why it does not fit, if it does not."""
-    module, _, function = one.attach.partition(":")
-    try:
-        getattr(import_module(module, __package__), function)()
-    except Exception as error:
-        return str(error) if isinstance(error, hooks.Unfit) else describe_fault(error)
-    return None
-
-
-def _attach(one: Integration) -> None:
-    """A hook that does not fit takes no other down."""
-    if one.name not in _wanted:
-        return
-    if (problem := try_attaching(one)) is not None:
-        message = "This version of %s cannot be hooked, as %s. Its calls may pass every cap: upgrade otel-claude."
-        log_once(one, logging.ERROR, message, one.library, problem)
+def _log_unfit(one: Integration, problem: str) -> None:
+    message = "This version of %s cannot be hooked, as %s. Its calls may pass every cap: upgrade otel-claude."
+    log_once(one, logging.ERROR, message, one.library, problem)

@@ -30,6 +30,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_wait: float = 600
     holds: str = "adaptive"
     integrations: tuple[str, ...] = NAMES
+    disabled_integrations: tuple[str, ...] = ()
     prices: Any = None
     tracer_provider: TracerProvider | None = None
     meter_provider: MeterProvider | None = None
@@ -56,8 +57,9 @@ def checked_settings(arguments: dict[str, Any]) -> Settings:
         given["webhook"] = checked_url(given["webhook"])
     if "max_wait" in given:
         given["max_wait"] = checks.amount("max_wait", given["max_wait"])
-    if "integrations" in given:
-        given["integrations"] = _checked_integrations(given["integrations"])
+    for name in ("integrations", "disabled_integrations"):
+        if name in given:
+            given[name] = _checked_integrations(name, given[name])
     settings = Settings(**given)
     checks.choice("holds", settings.holds, "adaptive", "worst_case")
     checks.choice("on_store_error", settings.on_store_error, "continue", "refuse")
@@ -90,12 +92,12 @@ def checked_settings(arguments: dict[str, Any]) -> Settings:
     return settings
 
 
-def _checked_integrations(names: object) -> tuple[str, ...]:
+def _checked_integrations(setting: str, names: object) -> tuple[str, ...]:
     if isinstance(names, str) or not isinstance(names, Iterable):
-        raise TypeError(f"integrations must be a list of names, such as ['anthropic'], not {names!r:.40}")
+        raise TypeError(f"{setting} must be a list of names, such as ['anthropic'], not {names!r:.40}")
     listed = tuple(names)
     for name in listed:
-        checks.choice("each of integrations", name, *NAMES)
+        checks.choice(f"each of {setting}", name, *NAMES)
     return listed
 
 

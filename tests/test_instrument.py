@@ -109,7 +109,7 @@ def test_a_hook_that_no_longer_fits_says_so_and_takes_no_other_down(monkeypatch,
         monkeypatch.delattr(AsyncAPIClient, "_attempt_request")
     else:
         monkeypatch.setattr(AsyncAPIClient, "_attempt_request", lambda self, options: None)
-    otel_claude.instrument(limits=Limits(usd=1))
+    otel_claude.instrument()
     assert [(r.levelno, "AsyncAPIClient._attempt_request" in r.getMessage()) for r in caplog.records] == [
         (logging.ERROR, True)
     ]

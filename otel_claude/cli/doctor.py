@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import redirect_stdout
 from importlib import import_module
 from logging.handlers import BufferingHandler
@@ -14,20 +14,21 @@ from typing import Annotated
 import msgspec
 import typer
 from msgspec import Struct
+from msgspec.structs import replace
 from rich.text import Text
 
 from .. import integrations
 from ..faults import log
-from ..integrations import INTEGRATIONS, NAMES, Integration
+from ..integrations import INTEGRATIONS, SUPPORTING, Integration
 from ..settings import checked_settings
 from .terminal import escaped, fail, name, new_console, print_json, table
 
-COVERED, LEFT_OUT, UNSEEN, BROKEN = "covered", "left out", "not covered", "broken"
-_COLOURS = {COVERED: "green", LEFT_OUT: "yellow", UNSEEN: "yellow", BROKEN: "bold red"}
+COVERED, CALLS_ONLY, LEFT_OUT, UNSEEN, BROKEN = "covered", "calls only", "left out", "not covered", "broken"
+_COLOURS = {COVERED: "green", CALLS_ONLY: "yellow", LEFT_OUT: "yellow", UNSEEN: "yellow", BROKEN: "bold red"}
 
 _PACKAGES = {"pydantic_ai": "pydantic-ai-slim", "strands": "strands-agents"}
 """By module, where the two names differ by more than a dash."""
-_BUILT_ON = {
+_NO_HOOKS = {
     "agno": "httpx",
     "boto3": "botocore",
     "google-adk": "httpx",
@@ -36,11 +37,21 @@ _BUILT_ON = {
     "langchain-aws": "botocore",
     "litellm": "httpx",
     "llama-index-llms-anthropic": "anthropic",
+    "mini-swe-agent": "httpx",
     "openai": "httpx",
     "openai-agents": "httpx",
-    "smolagents": "httpx",
 }
-"""Packages that need no hook of their own, and the integration that sees their calls."""
+"""Packages that have no hook of their own, and the integration that sees their calls."""
+_NO_ADAPTER = ("agno", "dspy", "google-adk", "llama-index-llms-anthropic", "mini-swe-agent", "openai-agents")
+"""Those of them that run tools."""
+_CALLS_THROUGH = {
+    "crewai": ("anthropic", "httpx", "botocore"),
+    "langchain": ("anthropic", "httpx", "botocore"),
+    "pydantic_ai": ("anthropic", "httpx", "botocore"),
+    "smolagents": ("httpx", "botocore"),
+    "strands": ("anthropic", "httpx", "botocore"),
+}
+"""An adapter meters nothing itself."""
 _DSPY_ENGINE = "dspy/clients/engines/lm15_engine.py"
 
 
@@ -58,12 +69,14 @@ def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for
     It imports each one and puts the hooks on, makes no request, and exits with 1 if a hook does not fit.
     """
     try:
-        wanted = checked_settings({}).integrations
+        settings = checked_settings({})
     except (TypeError, ValueError) as error:
         fail(str(error), 2)
+    wanted = integrations.chosen(settings.integrations, settings.disabled_integrations)
     with redirect_stdout(sys.stderr):  # some libraries print as they are imported
         hooked = list(_hooked(wanted))
-    verdicts = sorted([*hooked, *_built_on(hooked), *_unseen()], key=lambda verdict: verdict.package)
+    found = [_with_clients(verdict, hooked) for verdict in (*hooked, *_without_hooks())]
+    verdicts = sorted(found, key=lambda verdict: verdict.package)
     is_sound = all(verdict.status != BROKEN for verdict in verdicts)
     if as_json:
         print_json({"ok": is_sound, "packages": msgspec.to_builtins(verdicts)})
@@ -72,10 +85,10 @@ def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for
     raise typer.Exit(0 if is_sound else 1)
 
 
-def _hooked(wanted: Sequence[str]) -> Iterator[Verdict]:
+def _hooked(wanted: Collection[str]) -> Iterator[Verdict]:
     by_package: dict[str, list[Integration]] = {}
     for one in INTEGRATIONS:
-        if one.name in NAMES:
+        if one.name not in SUPPORTING:
             module = one.library.partition(".")[0]
             by_package.setdefault(_PACKAGES.get(module, module.replace("_", "-")), []).append(one)
     for package, rows in by_package.items():
@@ -83,7 +96,7 @@ def _hooked(wanted: Sequence[str]) -> Iterator[Verdict]:
             continue
         integration = rows[0].name
         if integration not in wanted:
-            yield Verdict(package, version, LEFT_OUT, integration, "OTEL_CLAUDE_INTEGRATIONS does not name it")
+            yield Verdict(package, version, LEFT_OUT, integration, "the settings leave its integration out")
         elif problem := next(filter(None, map(_problem, rows)), None):
             yield Verdict(package, version, BROKEN, integration, problem)
         elif package == "anthropic" and import_module("otel_claude.clients.anthropic").is_too_old():
@@ -107,21 +120,32 @@ def _problem(one: Integration) -> str | None:
         log.removeHandler(errors)
 
 
-def _built_on(hooked: Sequence[Verdict]) -> Iterator[Verdict]:
-    for package, integration in _BUILT_ON.items():
-        beneath = {verdict.status for verdict in hooked if integration in (verdict.integration, verdict.package)}
-        if beneath and (version := _version(package)) is not None:
-            yield Verdict(package, version, min(beneath, key=(BROKEN, LEFT_OUT, COVERED).index), integration)
-
-
-def _unseen() -> Iterator[Verdict]:
+def _without_hooks() -> Iterator[Verdict]:
     from importlib.metadata import distribution
 
-    if (version := _version("dspy")) is not None:
-        if Path(str(distribution("dspy").locate_file(_DSPY_ENGINE))).exists():
-            yield Verdict("dspy", version, UNSEEN, None, "its own HTTP client passes every cap")
+    for package, integration in (_NO_HOOKS | {"dspy": "httpx"}).items():
+        if (version := _version(package)) is None:
+            continue
+        if package == "dspy" and Path(str(distribution("dspy").locate_file(_DSPY_ENGINE))).exists():
+            yield Verdict(package, version, UNSEEN, None, "its own HTTP client passes every cap")
+        elif package in _NO_ADAPTER:
+            yield Verdict(package, version, CALLS_ONLY, integration, "its tools are known only from the traffic")
         else:
-            yield Verdict("dspy", version, COVERED, "httpx")  # it still calls through LiteLLM
+            yield Verdict(package, version, COVERED, integration)
+
+
+def _with_clients(verdict: Verdict, hooked: Sequence[Verdict]) -> Verdict:
+    """A package is no better covered than the clients that make its calls."""
+    if verdict.status not in (COVERED, CALLS_ONLY) or verdict.integration is None:
+        return verdict
+    clients = _CALLS_THROUGH.get(verdict.integration, ())
+    if verdict not in hooked:
+        clients = (verdict.integration,)
+    for status in (BROKEN, LEFT_OUT):
+        for client in hooked:
+            if client.status == status and (client.integration in clients or client.package in clients):
+                return replace(verdict, status=status, detail=f"it can call Claude through {client.package}")
+    return verdict
 
 
 def _version(package: str) -> str | None:

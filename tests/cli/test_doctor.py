@@ -72,3 +72,15 @@ def test_a_package_that_has_lost_its_module_and_one_that_is_not_covered(tmp_path
 
     assert (is_sound, found["dspy"]["status"], found["aiobotocore"]["status"]) == (False, "not covered", "broken")
     assert "aiobotocore.endpoint cannot be imported" in found["aiobotocore"]["detail"]
+
+
+def test_a_framework_is_no_better_covered_than_its_adapter_and_its_clients(tmp_path, monkeypatch):
+    (info := tmp_path / "agno-99.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: agno\nVersion: 99\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    assert verdicts()[1]["agno"]["status"] == "calls only"
+    monkeypatch.setenv("OTEL_CLAUDE_DISABLED_INTEGRATIONS", "httpx")
+    found = verdicts()[1]
+    frameworks = [name for name, one in found.items() if one["integration"] in ("langchain", "smolagents", "strands")]
+    assert {found[name]["status"] for name in ("agno", *frameworks)} == {"left out"}

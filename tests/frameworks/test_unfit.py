@@ -7,13 +7,13 @@ import pytest
 
 import otel_claude
 from otel_claude import hooks
-from otel_claude.integrations import INTEGRATIONS
+from otel_claude.integrations import INTEGRATIONS, SUPPORTING
 from otel_claude.testing import FakeClaude
 from tests.support import params
 
 pytestmark = pytest.mark.slow
 
-NAMED = [one for one in INTEGRATIONS if one.name]
+NAMED = [one for one in INTEGRATIONS if one.name not in SUPPORTING]
 
 
 class Removed:
@@ -38,9 +38,8 @@ def test_a_library_that_has_changed(integration, monkeypatch, caplog):
         pytest.skip("this anthropic is caught at httpx")
     module, _, function = integration.attach.partition(":")
     everything = hooked()
-    buried = set(hooks._applied)  # under another library's wrapper, as Strands puts one on threads
     getattr(importlib.import_module(module, "otel_claude"), function)()
-    ours = [one for one in hooks._applied if one not in buried]
+    ours = list(hooks._applied)
     hooks.remove_all()
     owner, name = next((owner, name) for owner, name in ours if name != "__init__")
     if isinstance(owner, type):
