@@ -57,12 +57,13 @@ def instrument(
     tool_spans: bool | None = None,
     is_failure: Callable[[str, str], bool | None] | None = None,
     record: str | os.PathLike[str] | None = None,
+    config: str | os.PathLike[str] | None = None,
 ) -> None:
     """Trace, price and guard every call to Claude, from clients that are made before or after.
 
-    A setting that is left out comes from its `OTEL_CLAUDE_*` variable, or else has its default. A second call
-    replaces all the settings, and keeps open runs, balances, metric totals and the port. A call that raises
-    changes nothing.
+    A setting that is left out comes from its `OTEL_CLAUDE_*` variable, then from the file of settings, or else has
+    its default. A second call replaces all the settings, and keeps open runs, balances, metric totals and the port.
+    A call that raises changes nothing.
 
     Args:
         limits: For each run. The default is a safety net with no cap on money.
@@ -88,8 +89,12 @@ def instrument(
         is_failure: Your own test of a result with no `is_error`. It gets the tool's name and the result's text, and
             returns whether it failed, or `None` for the usual test.
         record: A file that gets one content-free line for each run, for `otel-claude report`.
+        config: A TOML file with any of these settings that is plain data.
     """
-    settings = checked_settings(locals())
+    install(checked_settings(locals()))
+
+
+def install(settings: Settings) -> None:
     names = libraries.chosen(settings.integrations, settings.disabled_integrations)
     is_capped = bool(settings.budgets) or (settings.limits is not None and settings.limits.has_cap)
     with housekeeping.lock:

@@ -1,4 +1,7 @@
-"""The arguments of `instrument()`, completed from the environment and checked."""
+"""The arguments of `instrument()`, completed from the variables and the file, and checked.
+
+A field of `Settings` whose type is plain data can be set by a variable and in the file too.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
@@ -18,6 +22,7 @@ from .ledger.notices import Notice
 from .ledger.stores import full_url
 from .ledger.webhook import checked_url
 from .runs.limits import Limits, checked_limits
+from .telemetry.export import check_endpoint
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -40,19 +45,30 @@ class Settings(Struct, frozen=True, kw_only=True):
     prometheus_registry: Any = None
     tool_spans: bool = True
     is_failure: Callable[[str, str], bool | None] | None = None
-    record: Any = None
+    record: str | os.PathLike[str] | None = None
+    config: str | os.PathLike[str] | None = None
+    places: dict[str, str] = {}
+    """Where each setting that was no argument is written, by names such as `limits.usd` and `budgets.daily.usd`."""
 
 
 def checked_settings(arguments: dict[str, Any]) -> Settings:
     given = {name: value for name, value in arguments.items() if value is not None}
-    checked_limits(given.get("limits"))
-    if any(name.upper().startswith(checks.VARIABLE_PREFIX) for name in os.environ):
-        from .environment import with_environment  # slow to import
+    settings = checked(given)
+    if "config" in given or any(name.upper().startswith(checks.VARIABLE_PREFIX) for name in os.environ):
+        from .configuration import completed
 
-        given = with_environment(given)
+        settings = checked(completed({name: getattr(settings, name) for name in given}))
+    if settings.budgets and not settings.store:
+        settings = replace(settings, store=full_url(None))
+    return settings
+
+
+def checked(values: dict[str, Any]) -> Settings:
+    given = dict(values)
+    checked_limits(given.get("limits"))
     given["budgets"] = _checked_budgets(given.get("budgets", ()))
-    if given["budgets"] or "store" in given:
-        given["store"] = full_url(given.get("store"))
+    if "store" in given:
+        given["store"] = full_url(given["store"])
     if "webhook" in given:
         given["webhook"] = checked_url(given["webhook"])
     if "max_wait" in given:
@@ -75,6 +91,10 @@ def checked_settings(arguments: dict[str, Any]) -> Settings:
     ):
         if name in given and not hasattr(given[name], method):
             raise TypeError(f"{name} must be {kind_name}, not a {type(given[name]).__name__}")
+    for name in ("record", "config"):
+        if name in given and not isinstance(given[name], str | os.PathLike):
+            raise TypeError(f"{name} must be a file's path, not a {type(given[name]).__name__}")
+    check_endpoint(settings.otlp_endpoint)
     if inspect.iscoroutinefunction(settings.is_failure):
         raise TypeError("is_failure must be a plain function, not an async one")
     if settings.is_failure is not None:

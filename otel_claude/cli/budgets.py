@@ -29,7 +29,7 @@ from ..ledger.controls import Pauses, StoredLimit
 from ..ledger.stores.base import Account, Controls, Level, Store
 from ..ledger.units import UNITS, from_units
 from . import pause
-from .store import StoreOption, checked_url, is_missing, no_ledger, opened, shown
+from .store import ConfigOption, StoreOption, checked_url, is_missing, no_ledger, opened, shown
 from .terminal import NOTHING, dollars, escaped, fail, name, new_console, note, print_json, table, warn
 
 app = typer.Typer(rich_markup_mode=None)
@@ -60,6 +60,7 @@ class _Listed(NamedTuple):
 def budgets(
     context: typer.Context,
     store: StoreOption = None,
+    config: ConfigOption = None,
     budget: Annotated[str | None, typer.Option(metavar="NAME", help="Only this budget.")] = None,
     key: _Key = None,
     top: Annotated[
@@ -71,12 +72,12 @@ def budgets(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
 ) -> None:
     """List the budgets' balances, set a limit, or reset a balance."""
-    context.obj = store
+    context.obj = store, config
     if (command := context.invoked_subcommand) is not None:
         if key or (budget, top, as_json) != (None, None, False):
-            fail(f"only --store can come before `{command}`: see `otel-claude budgets {command} --help`", 2)
+            fail(f"only --store can come before `{command}`, or --config: see `budgets {command} --help`", 2)
         return
-    url, most, wanted = checked_url(store), top or (None if as_json else _TOP), _key(key)
+    url, most, wanted = checked_url(store, config), top or (None if as_json else _TOP), _key(key)
     if is_missing(url):
         print_json([]) if as_json else print(escaped(no_ledger(url)))
         return
@@ -113,6 +114,7 @@ def set_limit(
     tokens: Annotated[int | None, typer.Option(metavar="N", help="The same, for a budget of tokens.")] = None,
     clear: Annotated[bool, typer.Option("--clear", help="Go back to the limit in the code.")] = False,
     store: _SameStore = None,
+    config: ConfigOption = None,
 ) -> None:
     """Keep a limit in the store, where it wins over the code's in every window until it is cleared.
 
@@ -124,7 +126,7 @@ def set_limit(
         amounts = controls.checked_limits(usd, tokens)
     except ValueError as error:
         fail(f"--{error}", 2)
-    url, wanted = checked_url(context.obj if store is None else store), _key(key)
+    url, wanted = _url(context, store, config), _key(key)
     with opened(url) as ledger:
         windows = _current_windows(ledger, None)
         for unit in () if clear else amounts:
@@ -149,6 +151,7 @@ def reset(
     key: _Key = None,
     unit: Annotated[Unit | None, typer.Option(help="For a budget with two amounts. Default: both.")] = None,
     store: _SameStore = None,
+    config: ConfigOption = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the balances as they were, in JSON.")] = False,
 ) -> None:
@@ -156,7 +159,7 @@ def reset(
 
     Calls in flight keep their holds, and are charged when they end.
     """
-    url, wanted = checked_url(context.obj if store is None else store), _key(key)
+    url, wanted = _url(context, store, config), _key(key)
     with opened(url) as ledger:
         windows = [window for window in _current_windows(ledger, budget) if unit in (None, window.unit)]
         stored = ledger.controls(None)
@@ -176,6 +179,12 @@ def reset(
 
 def _key(parts: list[str] | None) -> BudgetKey:
     return checked_budget_key(parts or None)
+
+
+def _url(context: typer.Context, store: str | None, config: str | None) -> str:
+    """The options may come before the subcommand or after it."""
+    store_before, config_before = context.obj
+    return checked_url(store_before if store is None else store, config or config_before)
 
 
 def _check_shape(store: Store, window: Window, key: BudgetKey) -> None:

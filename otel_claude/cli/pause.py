@@ -11,7 +11,7 @@ import typer
 from ..ledger import history
 from ..ledger.controls import Pause, Pauses, checked_pause, described, set_paused
 from ..ledger.stores.base import Store
-from .store import StoreOption, checked_url, opened, shown
+from .store import ConfigOption, StoreOption, checked_url, opened, shown
 from .terminal import escaped, fail, print_json, warn
 
 _MOST_SHOWN = 20
@@ -23,13 +23,14 @@ _Labels = Annotated[
 def pause(
     labels: _Labels = None,
     store: StoreOption = None,
+    config: ConfigOption = None,
     only_list: Annotated[bool, typer.Option("--list", help="Pause nothing, and list the pauses in force.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the pauses in force as JSON.")] = False,
 ) -> None:
     """Refuse the calls that have all of these labels, in every process, until `resume`."""
     if only_list and labels:
         fail("--list takes no labels", 2)
-    url, wanted = checked_url(store), _parsed(labels)
+    url, wanted = checked_url(store, config), _parsed(labels)
     with opened(url) as ledger:
         is_new = not only_list and set_paused(ledger, wanted, True)
         pauses = Pauses.read(ledger).all
@@ -43,9 +44,9 @@ def pause(
         print(escaped(f"{'Paused' if is_new else 'Already paused'} in {shown(url)}: {described(wanted)}."))
 
 
-def resume(labels: _Labels = None, store: StoreOption = None) -> None:
+def resume(labels: _Labels = None, store: StoreOption = None, config: ConfigOption = None) -> None:
     """Lift the pause that has exactly these labels. Other pauses stay."""
-    url, wanted = checked_url(store), _parsed(labels)
+    url, wanted = checked_url(store, config), _parsed(labels)
     with opened(url) as ledger:
         was_paused = set_paused(ledger, wanted, False)
         left = Pauses.read(ledger).all

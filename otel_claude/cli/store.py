@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ..ledger.stores import full_url, open_store
 from ..ledger.stores.base import Store, StoreError
+from ..settings import Settings, checked_settings
 from .terminal import fail, without_secrets
 
 _HELP = "sqlite:///path or redis://host. Default: the file in your state folder."
 StoreOption = Annotated[str | None, typer.Option("--store", metavar="URL", envvar="OTEL_CLAUDE_STORE", help=_HELP)]
+ConfigOption = Annotated[
+    str | None, typer.Option("--config", metavar="FILE", help="A TOML file of settings. Default: OTEL_CLAUDE_CONFIG.")
+]
 
 
-def checked_url(store: str | None) -> str:
+def read_settings(config: str | None, **options: Any) -> Settings:
+    """The command's options, named as the arguments of `instrument()`, over the variables and the file."""
+    try:
+        return checked_settings({"config": config, **options})
+    except (TypeError, ValueError) as error:
+        fail(str(error), 2)
+
+
+def checked_url(store: str | None, config: str | None = None) -> str:
+    if config is not None or (store is None and os.environ.get("OTEL_CLAUDE_CONFIG")):
+        store = read_settings(config, store=store).store or None
     try:
         url = full_url(store)
     except ValueError as error:

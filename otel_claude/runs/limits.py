@@ -86,6 +86,11 @@ class Limits:
         """Whether it holds a run to a number of dollars or tokens."""
         return (self.usd is not None or self.tokens is not None) and self.on_limit != "warn"
 
+    @property
+    def written(self) -> Iterable[str]:
+        """The names of the fields that were written out."""
+        return tuple(self.__dict__["_written"])
+
     @classmethod
     def chat(cls, **overrides: Any) -> Self:
         """For short assistants: 15 turns, 3 stalled, failed or forced rounds, a depth of 3, and 100,000 tokens."""
