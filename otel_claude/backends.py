@@ -10,9 +10,8 @@ from opentelemetry import metrics, trace
 
 from .faults import contained, log
 from .settings import Settings
-from .telemetry import export, otel_route
+from .telemetry import export, gauges, otel_route
 from .telemetry.meter import Meter
-from .telemetry.series import LedgerReader
 from .telemetry.table import SCOPE
 
 if TYPE_CHECKING:
@@ -46,15 +45,12 @@ class Backends:
         meter_provider = settings.meter_provider or own_meters
         self._providers = settings.tracer_provider, meter_provider
         self._meter = meter or otel_route.meter_for(meter_provider or metrics.get_meter_provider())
+        self._meter.route.read_gauge = gauges.reader(self._meter)
         return trace.get_tracer(SCOPE, tracer_provider=settings.tracer_provider), self._meter
 
     @property
     def is_scraped(self) -> bool:
         return self._meter is not None and not isinstance(self._meter.route, otel_route.OtelRoute)
-
-    def show_ledger(self, read: LedgerReader) -> None:
-        if self._meter is not None:
-            self._meter.route.read_ledger = read
 
     def flush(self, timeout: float) -> None:
         self.tick()

@@ -27,7 +27,6 @@ from .sinks.metrics import MetricSink
 from .sinks.profile import ProfileSink
 from .sinks.record import RecordSink
 from .sinks.record_file import Recorder
-from .telemetry import gauges
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
@@ -119,7 +118,6 @@ def uninstrument() -> None:
         runs.end_waiting_runs(setup)
         with tracker.lock:
             tracker.forget_loops()
-        housekeeping.backends.show_ledger(gauges.reader(None))
         housekeeping.backends.close_port()
         housekeeping.tend_ledgers()
         housekeeping.ledgers.pop("memory://", None)
@@ -152,7 +150,6 @@ def _build(settings: Settings) -> Setup:
         strict = settings.on_store_error == "refuse"
         accounts = Accounts(settings.budgets, ledger, strict, settings.on_budget_warning, settings.webhook)
         housekeeping.ledgers[settings.store] = ledger
-    housekeeping.backends.show_ledger(gauges.reader(accounts))
     sinks = Sinks()  # spans come first, since the others refer to them
     sinks.add(housekeeping.Upkeep(), spans.SpanSink(tracer, settings.tool_spans), MetricSink(meter))
     findings = FindingSink(sinks.emit)

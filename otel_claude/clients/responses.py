@@ -34,6 +34,8 @@ def meter(
 ) -> tuple[Any, ReplyWatch | None]:
     """The response to hand on, and the watch on its body if that has yet to be read."""
     status = response.status_code
+    if status < 500:  # an outage says nothing of the rate limits
+        attempt.turn.heard(response.headers)
     if not 200 <= status < 300:
         body = response.content if response.is_closed else None
         is_billed = is_gateways_timeout(status, body, response.headers.get("content-type", ""))

@@ -82,7 +82,7 @@ def after_turn(setup: Setup, loop: Loop, now: int, finished: bool, is_cut: bool,
             is_over = (finished and not _has_running_calls(run)) or error == STOPPED or not loop.linked
         if not is_over:
             tracker.idle_runs[run] = None
-            if not run.is_block and (round := loop.last_round) is not None and _may_be_output(round):
+            if not run.is_block and (round := loop.last_round) is not None and may_be_output(round):
                 tracker.forced_runs[run] = not round.had_choice
             if len(tracker.idle_runs) > tracking.MOST_OPEN:
                 evicted, _ = tracker.idle_runs.popitem(last=False)
@@ -135,7 +135,7 @@ def end(setup: Setup, run: RunState) -> None:
     setup.emit(RunEnded(run, run.endings == 1))
 
 
-def _may_be_output(round: Round) -> bool:
+def may_be_output(round: Round) -> bool:
     """Structured output through a tool is a forced call that never gets a result."""
     is_waiting = round.forced and round.is_open and bool(round.calls)
     return is_waiting and not any(call.name in tracker.answered_tools for call in round.calls)

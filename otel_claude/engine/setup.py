@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
@@ -32,6 +32,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     is_failure: FailureTest | None = None
     prefixes: CachedPrefixes = field(default_factory=CachedPrefixes)
     recent_replies: RecentReplies = field(default_factory=RecentReplies)
+    last_headers: dict[str, tuple[Mapping[str, str], float]] = {}
+    """Those of the last response for each model, and when it came."""
 
     @property
     def has_budgets(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 
 from msgspec import Struct
 
@@ -19,8 +20,10 @@ from ..runs.tracker import Position, tracker
 from ..stop import Stop
 from . import follow_ups, joining, rounds, runs
 from .events import TurnBegan, TurnEnded
-from .inputs import Endpoint, Origin
+from .inputs import ANTHROPIC, Endpoint, Origin
 from .setup import Setup
+
+_MOST_MODELS = 50
 
 
 class Turn(Struct, eq=False):
@@ -69,6 +72,7 @@ class Turn(Struct, eq=False):
             held = position.counted.prompt.head.toolset.names if position and position.counted else tail.is_latest
             if body.get("tools") or body.get("mcp_servers") or held:
                 runs.found_tools(setup, loop.run, origin.span)
+        tracker.turns[turn] = None
         setup.emit(TurnBegan(turn))
         return turn
 
@@ -102,6 +106,14 @@ class Turn(Struct, eq=False):
                 for run in self.run.lineage:
                     run.turns += 1
 
+    def heard(self, headers: Mapping[str, str]) -> None:
+        """A response's headers say what is left of the rate limits. They are read only if somebody asks."""
+        last_headers = self.setup.last_headers
+        if len(last_headers) > _MOST_MODELS:
+            last_headers.clear()
+        if self.request is not None and self.endpoint.provider == ANTHROPIC:
+            last_headers[self.request.model] = headers, time.monotonic()
+
     def await_body(self) -> None:
         with tracker.lock:
             self._unfinished += 1
@@ -116,6 +128,7 @@ class Turn(Struct, eq=False):
             self._unfinished -= 1
             if self._unfinished:
                 return
+            tracker.turns.pop(self, None)
         now = time.time_ns()
         self.setup.emit(TurnEnded(self, at or now))
         if self.asks is not None and not self.asks.answered:

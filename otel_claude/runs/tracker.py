@@ -42,6 +42,7 @@ class Tracker:
     def reset(self) -> None:
         self.lock = threading.RLock()
         self.blocks: dict[RunState, None] = {}
+        self.turns: dict[Any, None] = {}
         self.open_rounds: OrderedDict[Round, None] = OrderedDict()
         self.idle_runs: OrderedDict[RunState, None] = OrderedDict()
         self.forced_runs: dict[RunState, bool] = {}

@@ -39,6 +39,8 @@ class MetricSink:
         turn, model, add = event.turn, event.request.model, self._add
         agent, tenant = agent_label(turn.run), turn.run.tenant or ""
         add(table.ATTEMPTS, 1, (model, agent, event.error or ""))
+        if tenant:
+            self._meter.route.spenders.add(tenant, event.bill.nano)
         for line in event.bill.lines:
             usage, labels = line.usage, ("chat", turn.endpoint.provider, model, line.model, "unknown")
             add(table.COST, line.nano / NANO, (model, line.model, agent, tenant, line.basis))

@@ -1,26 +1,40 @@
-"""The gauges that are read from the ledger."""
+"""The gauges that are read at collection: from the ledger, and from what the engine is doing."""
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterator
 
+from ..engine import activity
+from ..engine.setup import installed
 from ..faults import contained
 from ..ledger.accounts import Accounts
 from ..ledger.budgets import Balance, shown_key
+from ..pricing import NANO
 from . import table
-from .meter import label_text
-from .series import Labels, LedgerReader
+from .meter import Meter, label_text
+from .series import Labels, Reader
+
+_Points = Iterator[tuple[Labels, float]]
 
 
-def reader(accounts: Accounts | None) -> LedgerReader:
+def reader(meter: Meter) -> Reader:
     @contained
     def read(metric: table.Metric) -> dict[Labels, float]:
-        return {} if accounts is None else dict(_points(accounts, metric))
+        if metric.from_ledger:
+            accounts = installed.active.accounts if installed.active else None
+            return {} if accounts is None else dict(_of_ledger(accounts, metric))
+        if metric is table.FASTEST_SPENDERS:
+            return _fastest_spenders(meter)
+        values: dict[Labels, list[float]] = {}
+        for labels, value in _of_activity(meter, metric):
+            values.setdefault(meter.folded(metric, labels), []).append(value)
+        return {labels: table.COMBINE[metric.combined_by](found) for labels, found in values.items()}
 
     return lambda metric: (read(metric) or {}).items()
 
 
-def _points(accounts: Accounts, metric: table.Metric) -> Iterator[tuple[Labels, float]]:
+def _of_ledger(accounts: Accounts, metric: table.Metric) -> _Points:
     balances = accounts.fullest()
     if metric is table.STORE_UP:
         yield (), 0 if accounts.ledger.down else 1
@@ -31,8 +45,36 @@ def _points(accounts: Accounts, metric: table.Metric) -> Iterator[tuple[Labels, 
 
 
 def _value(balance: Balance, metric: table.Metric) -> float | None:
-    if metric is table.BUDGET_RESET:
-        return balance.resets_at.timestamp() if balance.resets_at else None
-    return {table.BUDGET_SPENT: balance.spent, table.BUDGET_HELD: balance.held, table.BUDGET_LIMIT: balance.limit}[
-        metric
-    ]
+    return {
+        table.BUDGET_SPENT: balance.spent,
+        table.BUDGET_HELD: balance.held,
+        table.BUDGET_LIMIT: balance.limit,
+        table.BUDGET_REFUSED: balance.refused,
+        table.BUDGET_RESET: balance.resets_at.timestamp() if balance.resets_at else None,
+    }[metric]
+
+
+def _of_activity(meter: Meter, metric: table.Metric) -> _Points:
+    if metric is table.RUNS_IN_FLIGHT:
+        for run in activity.now().runs:
+            yield (run.name or table.UNNAMED,), 1
+    elif metric in (table.TOOLS_IN_FLIGHT, table.OLDEST_TOOL):
+        for tool in activity.tools():
+            name = tool.name if tool.is_declared else meter.undeclared_tool(tool.name)
+            yield (name, tool.run.name or table.UNNAMED, tool.state), tool.seconds if metric.unit == "s" else 1
+    elif metric in (table.RATE_LIMIT, table.RATE_LIMIT_REMAINING):
+        for one in activity.rate_limits(installed.active) if installed.active else ():
+            yield (one.model, one.kind), one.limit if metric is table.RATE_LIMIT else one.remaining
+    else:
+        for call in activity.calls():
+            values = {table.CALLS_IN_FLIGHT: 1, table.OLDEST_CALL: call.seconds, table.LONGEST_SILENCE: call.silence}
+            yield (call.model, call.run.name or table.UNNAMED, call.state), values[metric]
+
+
+def _fastest_spenders(meter: Meter) -> dict[Labels, float]:
+    spent = meter.route.spenders.totals()
+    for call in activity.calls():
+        if call.nano and call.run.tenant:
+            spent[call.run.tenant] += call.nano
+    fastest = heapq.nlargest(table.MOST_SPENDERS, spent, key=spent.__getitem__)
+    return {(label_text(tenant),): spent[tenant] / NANO for tenant in fastest}

@@ -40,10 +40,13 @@ class Meter:
             self._undeclared.add(name)
         return name
 
+    def folded(self, metric: Metric, labels: Labels) -> Labels:
+        with self._lock:
+            return tuple(self._fold(name, value) for name, value in zip(metric.labels, labels, strict=True))
+
     def _bind(self, metric: Metric, labels: Labels) -> Series:
         with self._lock:
-            bound = self._bound[metric]
-            kept = tuple(self._fold(name, value) for name, value in zip(metric.labels, labels, strict=True))
+            bound, kept = self._bound[metric], self.folded(metric, labels)
             if kept not in bound and len(bound) >= MOST_SERIES:
                 kept = tuple(OTHER if n in LABEL_CAPS and v else v for n, v in zip(metric.labels, kept, strict=True))
             if kept not in bound:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 import weakref
 from collections.abc import Iterable
 from functools import partial
@@ -15,6 +16,8 @@ from ..faults import contained
 from .meter import Meter
 from .series import Labels, Route, Series
 from .table import METRICS, SCOPE, Metric
+
+_LOOKBACK_SECONDS = 300
 
 
 class _Histogram:
@@ -34,6 +37,7 @@ class OtelRoute(Route):
         super().__init__()
         meter = provider.get_meter(SCOPE)
         self._instruments: dict[Metric, Any] = {}
+        self._last_seen: dict[Metric, dict[Labels, float]] = {}
         for metric in METRICS:
             made: object
             if metric.kind == "histogram":
@@ -55,7 +59,13 @@ class OtelRoute(Route):
         _start_afresh(list(self._instruments.values()))
 
     def _observe(self, metric: Metric, _: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
-        return [metrics.Observation(point.value, _attributes(metric, point.labels)) for point in self.points(metric)]
+        values = {point.labels: point.value for point in self.points(metric)}
+        if metric.is_live:  # Prometheus goes on showing a pushed series that has gone, so that is sent as 0 for a while
+            now, before = time.monotonic(), self._last_seen.get(metric, {})
+            recent = {labels: at for labels, at in before.items() if now - at < _LOOKBACK_SECONDS}
+            self._last_seen[metric] = recent | dict.fromkeys(values, now)
+            values = dict.fromkeys(recent, 0) | values
+        return [metrics.Observation(value, _attributes(metric, labels)) for labels, value in values.items()]
 
 
 def _attributes(metric: Metric, labels: Labels) -> dict[str, str]:

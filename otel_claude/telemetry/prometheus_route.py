@@ -99,8 +99,7 @@ class MultiprocessRoute(Route):
             elif metric.kind == "histogram":
                 self._families[metric] = Histogram(*common, registry=None, buckets=metric.buckets)
             else:
-                mode: Any = "livemostrecent" if metric.from_ledger else "livemax" if metric.lasts else "max"
-                self._families[metric] = Gauge(*common, registry=None, multiprocess_mode=mode)
+                self._families[metric] = Gauge(*common, registry=None, multiprocess_mode=_mode(metric))
 
     def series(self, metric: Metric, labels: Labels) -> Series:
         if metric.kind == "gauge":
@@ -117,6 +116,12 @@ class MultiprocessRoute(Route):
             with forks.held_off:
                 (self._families[metric].labels(*labels) if labels else self._families[metric]).set(value)
         self._shown = set(values)
+
+
+def _mode(metric: Metric) -> Any:
+    if metric.from_ledger:
+        return "livemostrecent"
+    return f"live{metric.combined_by}" if metric.lasts or metric.is_live else "max"
 
 
 _meters: weakref.WeakKeyDictionary[CollectorRegistry, Meter] = weakref.WeakKeyDictionary()

@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Protocol
 
@@ -19,9 +20,10 @@ if TYPE_CHECKING:
 
 Labels = tuple[str, ...]
 """Values, in the order of the metric's labels. An empty one is left out."""
-LedgerReader = Callable[[Metric], Iterable[tuple[Labels, float]]]
+Reader = Callable[[Metric], Iterable[tuple[Labels, float]]]
 
 _EXEMPLAR_SECONDS = 1  # a scrape takes one for each bucket, and they come less often than this
+_MINUTES, _MOST_TENANTS = 5, 10_000
 _lock = threading.RLock()
 
 
@@ -105,11 +107,37 @@ class Buckets:
         return Point(labels, total, counts, exemplars)
 
 
+class Spenders:
+    """What each tenant has spent in the last few minutes. Where there are too many, the smallest are forgotten."""
+
+    def __init__(self) -> None:
+        self._minutes: dict[float, dict[str, int]] = {}
+
+    def add(self, tenant: str, nano: int) -> None:
+        now = time.time() // 60
+        with _lock:
+            spent = self._minutes.get(now)
+            if spent is None or len(spent) >= _MOST_TENANTS:
+                spent = dict(Counter(spent).most_common(_MOST_TENANTS // 2))
+                self._minutes = {**self._recent(now), now: spent}
+            spent[tenant] = spent.get(tenant, 0) + nano
+
+    def totals(self) -> Counter[str]:
+        totals: Counter[str] = Counter()
+        for spent in self._recent(time.time() // 60).values():
+            totals.update(spent.copy())
+        return totals
+
+    def _recent(self, now: float) -> dict[float, dict[str, int]]:
+        return {minute: spent for minute, spent in self._minutes.items() if minute > now - _MINUTES}
+
+
 class Route:
     """Where points go. This base keeps totals, for a subclass to hand to its collector."""
 
     def __init__(self) -> None:
-        self.read_ledger: LedgerReader = lambda metric: ()
+        self.read_gauge: Reader = lambda metric: ()
+        self.spenders = Spenders()
         self._totals: dict[Metric, dict[Labels, Total | Peak | Buckets]] = {}
 
     def series(self, metric: Metric, labels: Labels) -> Series:
@@ -125,7 +153,10 @@ class Route:
 
     def points(self, metric: Metric) -> list[Point]:
         if metric.from_ledger:
-            return [Point(labels, value) for labels, value in self.read_ledger(metric)]
+            return [Point(labels, value) for labels, value in self.read_gauge(metric)]
+        if metric.is_live:  # it lapses in 10 to 15 s, so that a worker that has died has no calls in flight
+            lapses_at = time.time() // 5 * 5 + 15
+            return [Point(labels, value, lapses_at=lapses_at) for labels, value in self.read_gauge(metric)]
         series = self._totals.get(metric, {}).copy()
         return [point for labels, one in series.items() if (point := one.point(labels)) is not None]
 
@@ -134,7 +165,7 @@ class Route:
 
     def forget(self) -> None:
         """In a forked child: the parent reports these totals itself."""
-        self._totals = {}
+        self._totals, self.spenders = {}, Spenders()
 
 
 def _reset() -> None:

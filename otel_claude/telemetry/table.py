@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct
@@ -9,6 +10,7 @@ from msgspec import Struct
 SCOPE = "otel_claude"
 
 Kind = Literal["counter", "histogram", "gauge"]
+COMBINE: dict[str, Callable[[list[float]], float]] = {"sum": sum, "max": max, "min": min}
 
 
 class Metric(Struct, frozen=True, eq=False):
@@ -22,6 +24,10 @@ class Metric(Struct, frozen=True, eq=False):
     """Read from the budget store at collection, so every process reports the same value."""
     lasts: float | None = None
     """For a gauge: it shows the largest value of about this many seconds, and is absent without one."""
+    is_live: bool = False
+    """A gauge that is read at collection from what this process is doing."""
+    combined_by: str = "max"
+    """For a gauge: what makes one value of several, as of the workers that share a port."""
 
     @property
     def prometheus_name(self) -> str:
@@ -58,11 +64,13 @@ OTHER, UNNAMED = "other", "unnamed"
 LABEL_CAPS = {REQUEST_MODEL: 50, RESPONSE_MODEL: 50, AGENT: 100, TOOL: 400, ERROR: 50, TENANT: 200, SOURCE: 406}
 """How many values of each label that comes from outside are kept. Later ones fold into `OTHER`."""
 MOST_UNDECLARED_TOOLS = 100
+MOST_SPENDERS = 10
 MOST_SERIES = 1500
 """For each metric."""
 
 _CALL = (OPERATION, PROVIDER, REQUEST_MODEL, RESPONSE_MODEL)
 _ACCOUNT = ("budget", "key", "unit")
+_OPEN_CALL, _OPEN_TOOL = (REQUEST_MODEL, AGENT, "state"), (TOOL, AGENT, "state")
 _STOP = ("reason", "action", AGENT, "budget")
 METRICS: list[Metric] = []
 
@@ -90,6 +98,10 @@ def _usage(name: str, description: str) -> Metric:
 
 def _ledger(name: str, unit: str, description: str, labels: tuple[str, ...] = _ACCOUNT) -> Metric:
     return _declare(Metric(name, "gauge", unit, description, labels, from_ledger=True))
+
+
+def _live(name: str, unit: str, description: str, labels: tuple[str, ...], combined_by: str) -> Metric:
+    return _declare(Metric(name, "gauge", unit, description, labels, is_live=True, combined_by=combined_by))
 
 
 CALL_DURATION = _histogram(
@@ -182,10 +194,52 @@ REPEATS = _counter(
 )
 REPEAT_COST = _counter("otel_claude.hold.repeat.cost.usd", "{USD}", "Dollars spent on those dropped replies.", (AGENT,))
 FINDINGS = _counter("otel_claude.findings", "{finding}", "Findings, each once for a run.", ("code", TOOL, AGENT))
+RUNS_IN_FLIGHT = _live("otel_claude.runs.in_flight", "{run}", "Runs under way.", (AGENT,), "sum")
+CALLS_IN_FLIGHT = _live(
+    "otel_claude.calls.in_flight",
+    "{call}",
+    "Calls under way. The state is sent, or waiting for a hold.",
+    _OPEN_CALL,
+    "sum",
+)
+OLDEST_CALL = _live("otel_claude.calls.oldest", "s", "The age of the oldest of those calls.", _OPEN_CALL, "max")
+LONGEST_SILENCE = _live(
+    "otel_claude.calls.longest_silence", "s", "The longest that one of them has now had no bytes.", _OPEN_CALL, "max"
+)
+TOOLS_IN_FLIGHT = _live(
+    "otel_claude.tools.in_flight",
+    "{tool_call}",
+    "Tool calls under way. The state is running, delegating or unanswered.",
+    _OPEN_TOOL,
+    "sum",
+)
+OLDEST_TOOL = _live("otel_claude.tools.oldest", "s", "The age of the oldest of those tool calls.", _OPEN_TOOL, "max")
+FASTEST_SPENDERS = _live(
+    "otel_claude.tenant.recent_cost.usd",
+    "{USD}",
+    f"Dollars of the last 4 to 5 minutes, for the {MOST_SPENDERS} tenants with the most. None is folded.",
+    (TENANT,),
+    "sum",
+)
+RATE_LIMIT = _live(
+    "otel_claude.rate_limit.limit",
+    "{amount}",
+    "One of Anthropic's limits for a minute. The kind is requests, input_tokens, output_tokens or another.",
+    (REQUEST_MODEL, "kind"),
+    "max",
+)
+RATE_LIMIT_REMAINING = _live(
+    "otel_claude.rate_limit.remaining",
+    "{amount}",
+    "What the last response said is left of it, or all of it after a minute with no response.",
+    (REQUEST_MODEL, "kind"),
+    "min",
+)
 BUDGET_SPENT = _ledger(
     "otel_claude.budget.spent", "{amount}", "Spent in the current window. The unit is usd or tokens."
 )
 BUDGET_HELD = _ledger("otel_claude.budget.held", "{amount}", "Held for calls in flight.")
 BUDGET_LIMIT = _ledger("otel_claude.budget.limit", "{amount}", "The ceiling. Absent for a key that has none.")
+BUDGET_REFUSED = _ledger("otel_claude.budget.refused", "{call}", "Calls refused in the current window.")
 BUDGET_RESET = _ledger("otel_claude.budget.reset_time", "s", "Unix time at which the window ends. Absent for total.")
 STORE_UP = _ledger("otel_claude.store.up", "{store}", "1 while the budget store answers, else 0.", ())

@@ -25,7 +25,7 @@ import msgspec
 from ..faults import contained
 from .prometheus_route import Points, ScrapeRoute
 from .series import Labels, Point
-from .table import METRICS
+from .table import COMBINE, METRICS
 
 _SHARED_FILES = ("retired", "lock", "server")
 _FORKED_AND_NOT_EXECUTED = 0x40  # a process flag of Linux
@@ -193,7 +193,10 @@ def _merge(parts: list[Points]) -> Points:
         series: dict[Labels, Point] = {}
         for point in (p for part in parts for p in part.get(metric.name, ()) if p.lapses_at > now):
             known = series.get(point.labels) or Point(point.labels, 0, [0] * len(point.counts), lapses_at=0)
-            if metric.kind == "gauge":
+            if metric.is_live and point.labels in series:
+                value = COMBINE[metric.combined_by]([known.value, point.value])
+                series[point.labels] = Point(point.labels, value, lapses_at=min(known.lapses_at, point.lapses_at))
+            elif metric.kind == "gauge":
                 series[point.labels] = max(known, point, key=lambda one: (one.value, one.lapses_at))
             elif len(known.counts) == len(point.counts):
                 series[point.labels] = _sum(known, point, digits=6 if metric.unit == "s" else 9)

@@ -54,6 +54,7 @@ class FakeClaude:
         keep_requests: `False` leaves `requests` empty, for long runs.
         tokens_per_second: The speed of every reply that has none of its own. Without one, a reply takes no time.
         hold_batches: `True` keeps each batch in progress until `end_batches()`.
+        headers: More headers for each reply and failure, such as those of rate limits.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class FakeClaude:
         keep_requests: bool = True,
         tokens_per_second: float | None = None,
         hold_batches: bool = False,
+        headers: dict[str, str] | None = None,
     ) -> None:
         if isinstance(script, str | Call | Reply | Fail):
             script = [script]
@@ -73,6 +75,7 @@ class FakeClaude:
         check_speed(tokens_per_second)
         self.requests: list[Request] = []
         """Every request for a reply that arrived, rejected ones too."""
+        self.headers = headers or {}
         self.request_count = 0
         self.most_in_flight = 0
         """The most requests that were being answered at once."""
@@ -203,7 +206,7 @@ class FakeClaude:
             stop_billing()
             self._in_flight.discard(ticket)
 
-        return replace(response, close=close)
+        return replace(response, headers=response.headers | self.headers, close=close)
 
     def _fail(self, step: Fail, request: Request, form: wire.Messages) -> Response:
         if isinstance(step.how, int):

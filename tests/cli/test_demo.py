@@ -52,7 +52,7 @@ def test_with_a_duration_a_backend_gets_every_metric_and_the_figures_shown(tmp_p
             sums[labels.get(label)] += number(point) if name == metric.name else 0
         return +sums
 
-    assert {name for name, _, _ in points} >= {metric.name for metric in table.METRICS}
+    assert {name for name, _, _ in points} >= {metric.name for metric in table.METRICS if not metric.is_live}
     assert values(table.COST, "basis") == {"list", "estimated", "assumed"}
     assert min(len(values(table.COST, label)) for label in (table.AGENT, table.REQUEST_MODEL, table.TENANT)) >= 3
     assert values(table.STOPS, "action") == {"raise", "warn", "wrap_up"}

@@ -1,5 +1,6 @@
 """Both routes give the same metrics, and their number is bounded."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tests.servers import number, otlp_grpc, otlp_http
 from tests.support import agent, free_port, params, run_program
 
 PROGRAMS = Path(__file__).parent / "programs"
+SHOWN_AT_REST = [metric for metric in METRICS if not re.search("in_flight|oldest|silence", metric.name)]
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +49,7 @@ def test_otlp_delivers_the_spans_and_agrees_with_the_scrape(scraped, how):
     pulled = {
         (s.name, frozenset(s.labels.items())): s.value for s in scraped if not s.name.endswith(("_bucket", "_sum"))
     }
-    assert {metric.name for metric, *_ in received.points()} == set(by_name)
+    assert {metric.name for metric, *_ in received.points()} == {metric.name for metric in SHOWN_AT_REST}
     assert pushed == pytest.approx(pulled, rel=1e-4)
     exemplars = [e for m, _, _, point in received.points() if "execute_tool" in m.name for e in point.exemplars]
     assert {e.span_id for e in exemplars} & {s.span_id for s in received.spans if s.name.startswith("execute_tool")}
@@ -75,7 +77,7 @@ def test_counters_go_on_over_a_second_instrument_with_the_same_provider():
 
 @pytest.mark.slow
 def test_a_meter_provider_that_is_set_after_instrument_gets_everything():
-    assert run_program(PROGRAMS / "late_meter_provider.py") == len(METRICS)
+    assert run_program(PROGRAMS / "late_meter_provider.py") == len(SHOWN_AT_REST)
 
 
 def test_invented_tools_and_endless_tenants_fold_and_lose_no_count(seen):

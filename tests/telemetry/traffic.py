@@ -10,6 +10,10 @@ from otel_claude.testing import Call, Fail, FakeClaude, Reply
 from tests.support import TOOLS, agent, answer, failing, params, user
 
 
+def rate_limit(remaining, kind="requests"):
+    return {f"anthropic-ratelimit-{kind}-limit": "1000", f"anthropic-ratelimit-{kind}-remaining": str(remaining)}
+
+
 def traffic(**route):
     otel_claude.instrument(
         limits=Limits(turns=3), budgets=[Budget("day", usd=5, per="tenant")], store="memory://", **route
@@ -33,7 +37,9 @@ def miss_the_cache():
 
 def crowd_a_cap():
     """A reply reaches its share and is asked for again, and then one call waits for another."""
-    client = FakeClaude([Reply(output_tokens=9000)] * 2 + [Reply(delay=0.01)]).async_client(timeout=60)
+    client = FakeClaude([Reply(output_tokens=9000)] * 2 + [Reply(delay=0.01)], headers=rate_limit(900)).async_client(
+        timeout=60
+    )
 
     async def main():
         async with otel_claude.run("crowded", limits=Limits(usd=0.35)):

@@ -25,7 +25,11 @@ _TOKENS_AN_INSTRUCTION = 19
 
 # One API for all, so that conversations share its prompt cache. Each names its script in its metadata.
 _scripts: dict[str, Iterator[Step]] = {}
-_api = FakeClaude(lambda request: next(_scripts[request.body["metadata"]["user_id"]]), keep_requests=False)
+_api = FakeClaude(
+    lambda request: next(_scripts[request.body["metadata"]["user_id"]]),
+    keep_requests=False,
+    headers={"anthropic-ratelimit-requests-limit": "1000", "anthropic-ratelimit-requests-remaining": "940"},
+)
 
 
 def says(*content: Block, **more: Any) -> Reply:
