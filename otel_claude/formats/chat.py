@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from ..pricing.names import thinks_by_budget
 from .encoding import Json, as_count, as_dict, as_list, as_text, loads
 
 _LIMITS = ("max_completion_tokens", "max_tokens")
 _AS_THEY_ARE = ("model", "stream", "thinking", "cache_control", "speed", "inference_geo", "output_config")
+_USAGE_AS_IT_IS = ("server_tool_use", "speed", "inference_geo", "iterations", "cost", "is_byok", "cost_details")
 _CHOICES = {"auto": "auto", "none": "none", "required": "any"}
 _THINKING_BUDGETS = {"minimal": 1024, "low": 1024, "medium": 2048, "high": 4096, "xhigh": 8192, "max": 16_384}
-"""What LiteLLM makes of each `reasoning_effort`. The API rejects a `max_tokens` that is lowered to the budget."""
+"""What LiteLLM makes of each effort, before 4.6. The API rejects a `max_tokens` that is lowered to the budget."""
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal"}
 
 
@@ -32,8 +34,7 @@ def read_request(body: Json) -> Json:
         read["system"] = system
     if limits := [body[name] for name in _LIMITS if isinstance(body.get(name), int)]:
         read["max_tokens"] = max(limits)  # relays differ in which of the two wins
-    budget = as_count(as_dict(body.get("reasoning")).get("max_tokens"))
-    if budget := budget or _THINKING_BUDGETS.get(as_text(body.get("reasoning_effort")), 0):
+    if budget := _thinking_budget(body):
         read.setdefault("thinking", {"type": "enabled", "budget_tokens": budget})
     if body.get("response_format"):
         read["output_format"] = body["response_format"]
@@ -49,6 +50,16 @@ def read_request(body: Json) -> Json:
     return read
 
 
+def _thinking_budget(body: Json) -> int:
+    reasoning = as_dict(body.get("reasoning"))
+    if stated := as_count(reasoning.get("max_tokens")):
+        return stated
+    effort = body.get("reasoning_effort") or reasoning.get("effort") or (reasoning.get("enabled") and "medium")
+    if effort and thinks_by_budget(as_text(body.get("model"))):
+        return _THINKING_BUDGETS.get(as_text(effort), 0)
+    return 0
+
+
 def change_request(body: Json, changes: Json) -> Json:
     """A copy of a Chat Completions body, with changes that were made to its Messages form."""
     changed = dict(body)
@@ -61,12 +72,14 @@ def change_request(body: Json, changes: Json) -> Json:
 
 
 def read_reply(body: Json) -> Json:
-    if body.get("error"):
-        return {"type": "error", "error": body["error"]}
     choice = _choice(body)
+    if body.get("error") and not (choice or body.get("usage")):
+        return {"type": "error", "error": body["error"]}
     message = as_dict(choice.get("message"))
     thinking = [{"type": "thinking", "thinking": thought}] if (thought := _thought(message)) else []
     reply = {"content": thinking + _blocks(message), "stop_reason": _stop_reason(choice), "usage": _usage(body)}
+    if body.get("error"):
+        reply |= {"type": "error", "error": body["error"]}
     return _heading(body) | reply
 
 
@@ -98,7 +111,8 @@ class Stream:
         for call in map(as_dict, as_list(delta.get("tool_calls"))):
             events += self._write_call(call)
         if reason := _stop_reason(choice):
-            events += [*self._close(), {"type": "message_delta", "delta": {"stop_reason": reason}}]
+            ending = {"stop_reason": reason, "model": as_text(chunk.get("model")) or None}  # a router's is known late
+            events += [*self._close(), {"type": "message_delta", "delta": ending}]
             self._has_finished = True
         if chunk.get("usage") and (self._has_finished or not choice):  # some relays also count as they go
             events.append({"type": "message_delta", "usage": _usage(chunk)})
@@ -199,7 +213,7 @@ def _stop_reason(choice: Json) -> str:
 
 
 def _usage(body: Json) -> Json:
-    """`prompt_tokens` includes what was cached. OpenRouter and LiteLLM each have their own names for a write."""
+    """OpenRouter and LiteLLM each have their own names for a write."""
     usage = as_dict(body.get("usage"))
     details = as_dict(usage.get("prompt_tokens_details"))
     read = as_count(details.get("cached_tokens") or usage.get("cache_read_input_tokens"))
@@ -210,11 +224,22 @@ def _usage(body: Json) -> Json:
     )
     thinking = as_count(as_dict(usage.get("completion_tokens_details")).get("reasoning_tokens"))
     return {
-        "input_tokens": max(0, as_count(usage.get("prompt_tokens")) - read - written),
+        "input_tokens": _fresh_tokens(usage, read, written),
         "output_tokens": as_count(usage.get("completion_tokens")),
         "cache_read_input_tokens": read,
         "cache_creation_input_tokens": written,
         "cache_creation": details.get("cache_creation_token_details"),
         "output_tokens_details": {"thinking_tokens": thinking},
-        "server_tool_use": usage.get("server_tool_use"),
+        **{name: usage[name] for name in _USAGE_AS_IT_IS if name in usage},
     }
+
+
+def _fresh_tokens(usage: Json, read: int, written: int) -> int:
+    """`prompt_tokens` should include what was cached. Where a relay leaves that out, the sums show it."""
+    prompt = as_count(usage.get("prompt_tokens"))
+    beside = as_count(usage.get("total_tokens")) - prompt - as_count(usage.get("completion_tokens"))
+    if read > prompt or beside == read + written:
+        return prompt
+    if read + written > prompt or beside == written:
+        return prompt - read
+    return prompt - read - written

@@ -9,11 +9,12 @@ from __future__ import annotations
 import binascii
 import re
 import zlib
+from itertools import islice
 
 MOST_PAGES = 600
 """The API rejects a request with more."""
 _BYTES_A_PAGE = 2000  # a page of plain text, for a file that cannot be read
-_MOST_INFLATED = 64 << 20
+_MOST_INFLATED = 16 << 20
 _PAGE = re.compile(rb"/Type\s*+/Page\b")
 _STREAM = re.compile(rb"stream\r?\n")
 _STEP = 4096
@@ -24,12 +25,16 @@ def count_pages(base64: str) -> int:
         pdf = binascii.a2b_base64(base64)
     except ValueError:
         return 1
-    pages, by_size = len(_PAGE.findall(pdf)), 1 + len(pdf) // _BYTES_A_PAGE
+    pages, by_size = _page_marks(pdf), 1 + len(pdf) // _BYTES_A_PAGE
     try:
-        pages += len(_PAGE.findall(_compressed_objects(pdf)))
+        pages += _page_marks(_compressed_objects(pdf))
     except zlib.error:  # encrypted, damaged, or compressed in another way
         pages = max(pages, by_size)
     return min(pages or by_size, MOST_PAGES)
+
+
+def _page_marks(objects: bytes | bytearray) -> int:
+    return len(list(islice(_PAGE.finditer(objects), MOST_PAGES)))
 
 
 def _compressed_objects(pdf: bytes) -> bytearray:

@@ -12,6 +12,7 @@ from .encoding import Json, as_dict, as_list, as_text, decode, encode, utf8_size
 from .history import SERVER_CALLS
 
 _FREE_REFUSALS = (None, "cyber", "cryptanalysis", "general_harms")
+_TIMEOUT = "timeout_error"
 
 
 class Usage(Struct, frozen=True, gc=False):
@@ -68,6 +69,10 @@ class Reply(Struct, frozen=True):
     """The API's own diagnosis, where the request asked for one."""
     text_size: int = 0
     thinking_size: int = 0
+    stated_usd: float = 0
+    """What a relay says that it billed."""
+    is_fee_only: bool = False
+    """Whether the model's own price comes on top of that."""
 
     @property
     def message(self) -> Json:
@@ -103,6 +108,8 @@ def read_usage(usage: Json) -> Usage:
 
 
 def error_type(error: object) -> str:
+    if as_dict(error).get("code") in (504, 524):
+        return _TIMEOUT
     kind = as_text(as_dict(error).get("type"))
     return kind if kind.isidentifier() else "api_error"  # a relay's free text could quote the prompt
 
@@ -134,6 +141,11 @@ def _reply(message: schema.Message, source: Json | bytes, complete: bool, error:
     if context is not None and context not in usages:
         context = None
     miss = as_dict(message.diagnostics).get("cache_miss_reason") if message.diagnostics else None
+    if message.type == "error":
+        error = error_type(message.error)
+    # An error with no sign of a reply is a rejection, whatever the status. After a timeout the model may be writing.
+    is_rejected = error not in (None, _TIMEOUT) and not (message.id or message.content or last.prompt or last.output)
+    stated_usd, is_fee_only = _stated_cost(usage) if complete and (usage.cost or usage.is_byok) else (0, False)
     return Reply(
         source,
         message.id,
@@ -149,13 +161,30 @@ def _reply(message: schema.Message, source: Json | bytes, complete: bool, error:
         uses,
         server_results,
         kind == "tool_use",
-        complete,
-        (complete and (has_counts or usages[-1] is not last)) or _ran_no_model(message, last),
-        error_type(message.error) if message.type == "error" else error,
+        complete and not is_rejected,
+        (complete and (has_counts or usages[-1] is not last)) or is_rejected or _ran_no_model(message, last),
+        error,
         as_text(as_dict(miss).get("type")) if miss else "",
         text_size,
         thinking_size,
+        stated_usd,
+        is_fee_only,
     )
+
+
+def _stated_cost(usage: schema.Usage) -> tuple[float, bool]:
+    """With the caller's own key behind it, a relay's `cost` is only its fee."""
+    cost = _as_dollars(usage.cost)
+    if not usage.is_byok:
+        return cost, False
+    upstream = _as_dollars(as_dict(usage.cost_details).get("upstream_inference_cost"))
+    return cost + upstream, not upstream
+
+
+def _as_dollars(value: object) -> float:
+    if isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < 1e6:
+        return value
+    return 0
 
 
 def _without_free_refusals(message: schema.Message, usages: tuple[Usage, ...]) -> tuple[Usage, ...]:

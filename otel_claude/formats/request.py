@@ -25,6 +25,15 @@ class Hop(Struct, frozen=True):
     fast: bool
 
 
+class Advisor(Struct, frozen=True):
+    """A tool that has another model read the prompt. A limit of 0 is one that the request does not give."""
+
+    model: str
+    max_uses: int
+    max_tokens: int
+    is_cached: bool
+
+
 class Request(Struct, frozen=True):
     model: str
     max_tokens: int
@@ -41,6 +50,7 @@ class Request(Struct, frozen=True):
     geo: str = ""
     fallbacks: tuple[Hop, ...] = ()
     thread: Json | None = None
+    advisor: Advisor | None = None
 
 
 def read_request(body: Json) -> Request:
@@ -49,8 +59,8 @@ def read_request(body: Json) -> Request:
     max_tokens = stated if isinstance(stated, int) and stated >= 0 else _WHEN_UNSTATED
     model, messages = model if isinstance(model, str) else "", messages if isinstance(messages, list) else []
     has_server_tools = any(map(runs_on_server, as_list(get("tools"))))
-    if _SELDOM_SET.isdisjoint(body):
-        return Request(model, max_tokens, min(max_tokens, SMALLEST_REPLY), messages, not has_server_tools)
+    if _SELDOM_SET.isdisjoint(body) and not has_server_tools:
+        return Request(model, max_tokens, min(max_tokens, SMALLEST_REPLY), messages)
     choice, thread, fast = as_dict(get("tool_choice")), get("thread"), get("speed") == "fast"
     thinking_budget = max(map(_thinking_budget, [body, *as_list(get("fallbacks"))]))
     return Request(
@@ -66,7 +76,16 @@ def read_request(body: Json) -> Request:
         geo=as_text(get("inference_geo")),
         fallbacks=_hops(body["fallbacks"], fast) if get("fallbacks") else (),
         thread=thread if isinstance(thread, dict) else None,
+        advisor=_advisor(body["tools"]) if has_server_tools else None,
     )
+
+
+def _advisor(tools: list[Any]) -> Advisor | None:
+    for tool in map(as_dict, tools):
+        if as_text(tool.get("type")).startswith("advisor_"):
+            uses, tokens = as_count(tool.get("max_uses")), as_count(tool.get("max_tokens"))
+            return Advisor(as_text(tool.get("model")), uses, tokens, bool(tool.get("caching")))
+    return None
 
 
 def _thinking_budget(attempt: object) -> int:

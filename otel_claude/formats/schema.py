@@ -38,6 +38,10 @@ class Usage(Struct, frozen=True):
     speed: str | None = None
     inference_geo: str | None = None
     iterations: "list[Usage] | None" = None
+    cost: Any = None
+    """This and the next two are a relay's."""
+    is_byok: Any = None
+    cost_details: Any = None
 
 
 class Block(Struct):

@@ -6,10 +6,12 @@ from math import ceil
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from ..formats.prompt import FIVE_MINUTES, ONE_HOUR, Prompt
+from ..formats.prompt import FIVE_MINUTES, NO_CACHE, ONE_HOUR, Prompt
 from ..formats.reply import Reply, Usage
 from ..formats.request import Request
+from . import NANO
 from .prefixes import CachedTokens
 from .rates import ModelRates, PriceList, Rates
 
@@ -22,6 +24,7 @@ BASES = (LIST, ESTIMATED, ASSUMED)
 
 _SURCHARGE, _GOVCLOUD_SURCHARGE = 1.1, 1.2
 _REGIONAL_SINCE, _US_ONLY_SINCE = (4, 5), (4, 6)
+_LIKELY_ADVICE = 4096
 
 
 class Line(Struct, frozen=True, gc=False):
@@ -53,7 +56,7 @@ class Quote(Struct, frozen=True, gc=False):
     fixed: tuple[float, int]
     each: tuple[float, int]
     allowance: tuple[int, int] = (0, 0)
-    """For the searches that it may make. They have no bound, so this is a likely figure, and not in `amounts`."""
+    """For searches, and an advisor with no limits. They have no bound, so this is likely, and not in `amounts`."""
 
     def amounts(self, max_tokens: int) -> tuple[int, int]:
         return ceil(self.fixed[0] + self.each[0] * max_tokens), self.fixed[1] + self.each[1] * max_tokens
@@ -95,15 +98,17 @@ def bill(
     measured, surcharge = reply.measured, _cloud_surcharge(endpoint, request.model)
     fast = reply.fast or (request.fast and not measured and not reply.usages[-1].prompt)
     us_only = reply.us_only or (request.geo == "us" and not measured)
-    if not request.fallbacks:
-        prices.note_served(request.model, reply.model)
+    stands_in, is_claudes = _identify(prices, reply.model, request, endpoint)
     lines: list[Line] = []
     nano = input_tokens = output_tokens = 0
     basis = line_basis = LIST if measured else ESTIMATED
     for usage in usages:
         model = usage.model or reply.model or request.model
         own = not usage.model or usage.model in (reply.model, request.model)
-        rates = prices.rates(model, request.model if own else model, fast and own)
+        if own and stands_in:
+            rates = prices.dearest(request.model, fast, endpoint)
+        else:
+            rates = prices.rates(model, request.model if own else model, fast and own, endpoint)
         size, factor = usage.prompt, _factor(rates, surcharge, us_only)
         fees = 0 if lines else round(reply.searches * rates.search)
         amount = round(_token_cost(rates.at(size), usage, ttl) * factor) + fees
@@ -111,7 +116,43 @@ def bill(
         nano, input_tokens, output_tokens = nano + amount, input_tokens + size, output_tokens + usage.output
         if rates.assumed:
             basis = ASSUMED
-    return Bill(tuple(lines), nano, input_tokens, output_tokens, basis)
+    listed = Bill(tuple(lines), nano, input_tokens, output_tokens, basis)
+    if not is_claudes:
+        return _restated(listed, 0, LIST)
+    if not reply.stated_usd or lines[-1].rates.is_own:
+        return listed
+    if reply.is_fee_only:
+        return _restated(listed, nano + round(reply.stated_usd * NANO), basis)
+    return _restated(listed, round(reply.stated_usd * NANO), LIST)
+
+
+def _identify(prices: PriceList, served: str, request: Request, endpoint: Endpoint) -> tuple[bool, bool]:
+    """Whether the reply leaves its model unsaid, and whether it counts. Remembers what an alias stood for."""
+    if not served:
+        return True, True
+    if served == request.model and not endpoint.is_routed():
+        return prices.rates("", served, False, endpoint).assumed, True
+    asked = prices.rates("", request.model, False, endpoint)
+    if served == request.model and asked.assumed:
+        return True, True
+    if endpoint.is_routed() and not prices.is_metered(served):
+        return False, False
+    is_alias = endpoint.is_routed() or asked != prices.rates(served, request.model, False, endpoint)
+    if is_alias and not request.fallbacks:
+        prices.note_served(endpoint.server(), request.model, served)
+    return False, True
+
+
+def _restated(listed: Bill, nano: int, basis: str) -> Bill:
+    """With another total, which its lines and their rates share in proportion."""
+    scale, left, lines = nano / (listed.nano or 1), nano, []
+    for line in listed.lines:
+        amount = left if line is listed.lines[-1] else int(line.nano * scale)
+        lines.append(
+            replace(line, nano=amount, basis=basis, surcharge=line.surcharge * scale, fees=int(line.fees * scale))
+        )
+        left -= amount
+    return replace(listed, lines=tuple(lines), nano=nano, basis=basis)
 
 
 def total(bills: list[Bill]) -> tuple[int, str]:
@@ -148,12 +189,26 @@ def quote(prices: PriceList, request: Request, prompt: Prompt, endpoint: Endpoin
     surcharge = _cloud_surcharge(endpoint, request.model)
     us_only = request.geo != "global"  # a workspace's default may be US-only, which the request does not show
     tokens = max(cached, prompt.cautious - (cached.overestimate if isinstance(cached, CachedTokens) else 0))
-    model, toolset = prices.rates("", request.model, request.fast), prompt.head.toolset
+    model, toolset = prices.dearest(request.model, request.fast, endpoint), prompt.head.toolset
     rates, factor = model.at(tokens), _factor(model, surcharge, us_only)
-    input_rate = _dearest_input(rates, prompt.ttl)
-    fixed, each = (cached * rates.cache_read + (tokens - cached) * input_rate) * factor, rates.output * factor
-    allowance = ceil(toolset.found_tokens * input_rate * factor + toolset.searches * model.search)
+    input_rate = _dearest_input(rates, prompt.ttl) * factor
+    fixed, each = cached * rates.cache_read * factor + (tokens - cached) * input_rate, rates.output * factor
+    allowance, more_tokens = toolset.found_tokens * input_rate + toolset.searches * model.search, toolset.found_tokens
     fixed_tokens, passes = tokens, 1
+    if (advisor := request.advisor) is not None:
+        # Each use has the advisor read all that there is so far, and the model then read it again and write on.
+        uses, advice = advisor.max_uses or 1, advisor.max_tokens or _LIKELY_ADVICE
+        model = prices.dearest(advisor.model, False, endpoint)
+        rates, factor = model.at(tokens + uses * advice), _factor(model, surcharge, us_only)
+        reading = _dearest_input(rates, ONE_HOUR if advisor.is_cached else NO_CACHE) * factor
+        earlier = advice * (uses - 1) // 2  # the advice before a use, on average
+        a_use = (tokens + earlier) * reading + advice * rates.output * factor + fixed + (earlier + advice) * input_rate
+        tokens_a_use = 2 * (tokens + earlier + advice)
+        if advisor.max_uses and advisor.max_tokens:
+            fixed, fixed_tokens = fixed + uses * a_use, fixed_tokens + uses * tokens_a_use
+            each, passes = each + uses * (each + reading + input_rate), passes + 3 * uses
+        else:
+            allowance, more_tokens = allowance + uses * a_use, more_tokens + uses * tokens_a_use
     for hop in request.fallbacks:
         model = prices.rates("", hop.model or "", hop.fast)
         rates, factor = model.at(tokens), _factor(model, surcharge, us_only)
@@ -161,7 +216,7 @@ def quote(prices: PriceList, request: Request, prompt: Prompt, endpoint: Endpoin
         fixed_tokens += tokens + (hop.max_tokens or 0)
         if hop.max_tokens is None:
             each, passes = each + rates.output * factor, passes + 1
-    return Quote((fixed, fixed_tokens), (each, passes), (allowance, toolset.found_tokens))
+    return Quote((fixed, fixed_tokens), (each, passes), (ceil(allowance), more_tokens))
 
 
 def _dearest_input(rates: Rates, ttl: int) -> float:

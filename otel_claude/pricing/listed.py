@@ -5,6 +5,7 @@ Where that shape has changed, a model has no list price, and so is charged as th
 
 from __future__ import annotations
 
+import re
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -45,10 +46,11 @@ def _claude(model: ModelInfo, now: datetime) -> Listing:
 
 
 @contained
-def other_listing(name: str, now: datetime) -> Listing | None:
-    """Another vendor's model: by the vendor's own list, or by OpenRouter's for a name such as `vendor/model`."""
+def other_listing(name: str, host: str, now: datetime) -> Listing | None:
+    """Another vendor's model: by the host's list, by OpenRouter's for a name such as `vendor/model`, or by its own."""
     name, providers = name[-_LONGEST_NAME:].lower(), _providers()
-    sellers = [provider for provider in providers if provider.id == "openrouter" and "/" in name]
+    sellers = [provider for provider in providers if re.match(provider.api_pattern, f"https://{host}/")]
+    sellers += [provider for provider in providers if provider.id == "openrouter" and "/" in name]
     sellers += [provider for provider in providers if provider.model_match and provider.model_match.is_match(name)]
     for model in filter(None, (seller.find_model(name) for seller in sellers)):
         prices = model.get_prices(now)

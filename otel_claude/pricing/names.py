@@ -57,3 +57,9 @@ def most_output(name: ClaudeName | None) -> int:
     if name.version < (3, 7):
         return 8192 if name.version == (3, 5) else 4096
     return 32_000 if name.family == "opus" and name.version < (4, 5) else 64_000
+
+
+def thinks_by_budget(model: str) -> bool:
+    """Whether a relay may turn an effort into `budget_tokens`. From 4.6 on, thinking is adaptive."""
+    name = read_name(model)
+    return name is None or name.version < (4, 6)

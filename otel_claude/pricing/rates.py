@@ -5,24 +5,36 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from functools import lru_cache
+from typing import TYPE_CHECKING
 
+from cachetools import LRUCache
 from msgspec import Struct
+from msgspec.structs import replace
 
+from .. import forks
 from . import listed, names
 from .listed import Listing
 from .names import NO_VERSION, ClaudeName, Version, is_inference_profile, read_name
 from .price import Price as Price
 
+if TYPE_CHECKING:
+    from ..engine.inputs import Endpoint
+
 _NANO_A_TOKEN = 1000  # for a price of one dollar a million
 _NANO_A_SEARCH = 1e6  # for a price of one dollar a thousand
 _FAST_FACTOR = 2
-_MOST_REMEMBERED = 1024
+_DEARER_FAST_FACTORS = {ClaudeName("opus", (4, 6)): 6, ClaudeName("opus", (4, 7)): 6}
+_MOST_REMEMBERED, _MOST_SERVED = 4096, 16
+_RECENT_SECONDS = 3600
 _FRESH_SECONDS = 1800  # list prices change on the hour or the half hour
-_CURRENT_SINCE = (4, 5)
+_CURRENT_SINCE, _NEWEST = (4, 5), (99, 0)
 _SAME_FAMILY = {"mythos": "fable"}  # one model under two names, which the list prices alike
 _DEAREST_KNOWN = Listing({0: Price(input=15, output=75)})
+_LEFT_OFF_THE_LIST = {ClaudeName("mythos", NO_VERSION): Listing({0: Price(input=25, output=125)})}  # the preview
 
 PriceSetting = Price | Mapping[str, float] | str
+Server = tuple[str, int]
 
 
 class Rates(Struct, frozen=True, gc=False):
@@ -48,6 +60,8 @@ class ModelRates(Struct, frozen=True, gc=False):
     window: int | None
     version: Version
     assumed: bool = False
+    is_own: bool = False
+    """Whether `prices=` names the model."""
 
     def at(self, prompt: int) -> Rates:
         for tier in self.tiers:
@@ -61,33 +75,46 @@ class PriceList:
         if not isinstance(prices, Mapping | None):
             raise TypeError(f"prices must map model names to Price(...), not be a {type(prices).__name__}")
         self._own = {model: _checked(model, price) for model, price in (prices or {}).items()}
-        self._profiles: dict[str, str] = {}
-        self._found: dict[tuple[str, str, bool], ModelRates] = {}
-        self._stale_at = 0.0
+        self._found = lru_cache(_MOST_REMEMBERED)(self._find)
+        self._served: LRUCache[tuple[Server, str], dict[str, float]] = LRUCache(_MOST_REMEMBERED)
+        """The models that have answered to a name, and when each last did, the latest last."""
+        self._has_served = False
 
-    def rates(self, served: str, requested: str, fast: bool) -> ModelRates:
-        """Of the model that a reply names, or before there is a reply, of the one requested."""
-        now = time.time()
-        if not self._stale_at - _FRESH_SECONDS <= now < self._stale_at or len(self._found) > _MOST_REMEMBERED:
-            self._found, self._stale_at = {}, now - now % _FRESH_SECONDS + _FRESH_SECONDS
-        model = served or requested
-        key = (self._profiles.get(model, model), requested, fast)
-        rates = self._found.get(key)
-        if rates is None:
-            rates = self._found[key] = self._find(*key, datetime.fromtimestamp(now, UTC))
-        return rates
+    def rates(self, served: str, requested: str, fast: bool, endpoint: Endpoint | None = None) -> ModelRates:
+        """Of the model that a reply names, or else of the one requested."""
+        model, period = served or requested, time.time() // _FRESH_SECONDS
+        rates = self._found(model, requested, fast, "", period)
+        if endpoint is None or not (rates.assumed or rates.version == NO_VERSION):  # Claude's are the same anywhere
+            return rates
+        return self._found(model, requested, fast, endpoint.server()[0], period)
 
-    def note_served(self, requested: str, served: str) -> None:
-        """An inference profile always stands for one model, so the first reply tells its price."""
-        if (
-            served != requested
-            and is_inference_profile(requested)
-            and read_name(served)
-            and not is_inference_profile(served)
-        ):
-            if len(self._profiles) > _MOST_REMEMBERED:
-                self._profiles = {}
-            self._profiles[requested] = served
+    def dearest(self, name: str, fast: bool, endpoint: Endpoint) -> ModelRates:
+        """Where no reply says which model served: the dearest that has recently answered to this name."""
+        own = self.rates("", name, fast, endpoint)
+        if not self._has_served or not (served := self._served_as(endpoint.server(), name)):
+            return own
+        models = [self.rates(model, name, fast, endpoint) for model in served]
+        if not (own.assumed or endpoint.is_routed()):
+            models.append(own)
+        return _dearest(models)
+
+    def note_served(self, server: Server, name: str, model: str) -> None:
+        with forks.held_off:
+            earlier = [pair for pair in self._served.get((server, name), {}).items() if pair[0] != model]
+            self._served[server, name] = dict([*earlier[-_MOST_SERVED:], (model, time.time())])
+            self._has_served = True
+
+    def has_served_claude(self, server: Server, name: str) -> bool:
+        """Whether it has lately, so that a request for this name is held though the name is not Claude's."""
+        served, since = self._served_as(server, name), time.time() - _RECENT_SECONDS
+        return any(at > since and self.is_metered(model) for model, at in served.items())
+
+    def _served_as(self, server: Server, name: str) -> dict[str, float]:
+        """The latest stands however old it is, since most names mean one model for good."""
+        with forks.held_off:
+            served = self._served.get((server, name), {})
+        since = min(time.time() - _RECENT_SECONDS, max(served.values(), default=0))
+        return {model: at for model, at in served.items() if at >= since}
 
     @property
     def has_own(self) -> bool:
@@ -97,26 +124,31 @@ class PriceList:
         """Whether a call counts, in a format that other vendors' models use too."""
         return model in self._own or read_name(model) is not None or is_inference_profile(model)
 
-    def most_output(self, model: str) -> int:
+    def most_output(self, model: str, server: Server = ("", 0)) -> int:
         """The model's own output limit, for a request that states none."""
         alias = self._own.get(model)
-        return names.most_output(read_name(alias if isinstance(alias, str) else self._profiles.get(model, model)))
+        models = [alias] if isinstance(alias, str) else [*self._served_as(server, model)] or [model]
+        return max(names.most_output(read_name(one)) for one in models)
 
-    def _find(self, served: str, requested: str, fast: bool, now: datetime) -> ModelRates:
+    def _find(self, served: str, requested: str, fast: bool, host: str, period: float) -> ModelRates:
+        now = datetime.fromtimestamp(period * _FRESH_SECONDS, UTC)
         name, asked = read_name(served), read_name(requested)
-        listing = _listing(served, now)
+        listing = _listing(served, host, now)
         is_as_asked = name is None or asked is None or name.at_standard_speed() == asked.at_standard_speed()
         fast = fast or _is_sold_fast(served) or (is_as_asked and _is_sold_fast(requested))
         # The requested name may be an alias, or a relay's name for the model.
-        may_be_alias = is_as_asked or listing is None or _listing(requested, now) is None
+        may_be_alias = is_as_asked or listing is None or _listing(requested, host, now) is None
         key = self._own_key([served, requested] if may_be_alias else [served], name, fast)
-        own = None if key is None else self._own[key]
+        if key is None:
+            return _assumed_rates(name, fast, now) if listing is None else _listed_rates(listing, name, fast)
+        own = self._own[key]
         if isinstance(own, Price):
-            factor = _FAST_FACTOR if fast and not _is_sold_fast(key or "") else 1
-            return _own_rates(own, listing, name, factor)
-        if own is not None:
-            name, listing, fast = read_name(own), _listing(own, now), fast or _is_sold_fast(own)
-        return _assumed_rates(name, fast, now) if listing is None else _listed_rates(listing, name, fast)
+            rates = _own_rates(own, listing, name, _fast_factor(name) if fast and not _is_sold_fast(key) else 1)
+        else:
+            rates = _listed_rates(
+                _listing(own, host, now) or _DEAREST_KNOWN, read_name(own), fast or _is_sold_fast(own)
+            )
+        return replace(rates, is_own=True)
 
     def _own_key(self, spellings: list[str], name: ClaudeName | None, fast: bool) -> str | None:
         """The user's entry under one of these very names, or else under another name of the same model."""
@@ -135,7 +167,7 @@ def _checked(model: object, price: object) -> Price | str:
             return Price(**price)
         except (TypeError, ValueError) as error:
             raise type(error)(f"prices[{model!r}]: {error}") from None
-    if isinstance(price, str) and _listing(price, datetime.now(UTC)) is None:
+    if isinstance(price, str) and _listing(price, "", datetime.now(UTC)) is None:
         raise ValueError(f"prices[{model!r}]: there is no list price for {price!r}; give a Price(input=, output=)")
     if not isinstance(price, Price | str):
         raise TypeError(f"prices[{model!r}] must be a Price, a dict of its fields, or a listed model's name")
@@ -147,11 +179,17 @@ def _is_sold_fast(model: str) -> bool:
     return name is not None and name.fast
 
 
-def _listing(model: str, now: datetime) -> Listing | None:
+def _fast_factor(name: ClaudeName | None) -> float:
+    """For a model whose fast rates are not on the list."""
+    return _DEARER_FAST_FACTORS.get(name.at_standard_speed(), _FAST_FACTOR) if name else _FAST_FACTOR
+
+
+def _listing(model: str, host: str, now: datetime) -> Listing | None:
     name = read_name(model)
     if name is None:
-        return listed.other_listing(model, now)
-    return (listed.claude_listings(now) or {}).get(name.at_standard_speed())
+        return listed.other_listing(model, host, now)
+    name, listings = name.at_standard_speed(), listed.claude_listings(now) or {}
+    return listings.get(name) or listings.get(name._replace(family=_family(name))) or _LEFT_OFF_THE_LIST.get(name)
 
 
 def _in_nano(above: int, price: Price, factor: float, like: Rates = _USUAL_RATIOS) -> Rates:
@@ -172,7 +210,7 @@ def _in_nano(above: int, price: Price, factor: float, like: Rates = _USUAL_RATIO
 
 def _listed_rates(listing: Listing, name: ClaudeName | None, fast: bool) -> ModelRates:
     prices = listing.fast if fast and listing.fast else listing.standard
-    factor = _FAST_FACTOR if fast and not listing.fast else 1
+    factor = _fast_factor(name) if fast and not listing.fast else 1
     tiers = tuple(_in_nano(above, prices[above], factor) for above in sorted(prices, reverse=True))
     base = prices[0]
     return ModelRates(tiers, base.web_search * _NANO_A_SEARCH, base.context_window, _version(name))
@@ -193,12 +231,20 @@ def _assumed_rates(name: ClaudeName | None, fast: bool, now: datetime) -> ModelR
         if name is not None and _family(other) == _family(name) and other.version >= _CURRENT_SINCE
     ]
     models = [_listed_rates(listing, None, fast) for listing in relatives or (*listings.values(), _DEAREST_KNOWN)]
+    return ModelRates(_dearest(models).tiers, Price.web_search * _NANO_A_SEARCH, None, _NEWEST, assumed=True)
+
+
+def _dearest(models: list[ModelRates]) -> ModelRates:
+    """The highest of each rate."""
+    if len(models) == 1:
+        return models[0]
     tiers = []
     for above in sorted({tier.above for model in models for tier in model.tiers}, reverse=True):
         candidates = [model.at(above + 1) for model in models]
         dearest = (max(getattr(tier, rate) for tier in candidates) for rate in Rates.__struct_fields__[1:])
         tiers.append(Rates(above, *dearest))
-    return ModelRates(tuple(tiers), Price.web_search * _NANO_A_SEARCH, None, (99, 0), assumed=True)
+    search, version = max(model.search for model in models), max(model.version for model in models)
+    return ModelRates(tuple(tiers), search, None, version, any(model.assumed for model in models))
 
 
 def _family(name: ClaudeName) -> str:
@@ -206,4 +252,6 @@ def _family(name: ClaudeName) -> str:
 
 
 def _version(name: ClaudeName | None) -> Version:
-    return name.version if name else NO_VERSION
+    if name is None:
+        return NO_VERSION
+    return _NEWEST if name.version == NO_VERSION else name.version

@@ -1,7 +1,9 @@
 """What a request is held at. The budget is vast, so each hold is the worst case, and the fake reads it in flight."""
 
 import base64
+import contextlib
 import time
+import tracemalloc
 import zlib
 
 import pytest
@@ -166,6 +168,45 @@ def test_an_inference_profile_is_held_at_the_model_that_a_reply_has_named(seen):
     for _ in range(2):
         held.send(bedrock(held.fake), model="arn:aws:bedrock:us-east-1:123456789012:application-inference-profile/a")
     assert held.usd[0] == pytest.approx(15 * held.usd[1])
+
+
+def test_an_alias_is_held_as_the_dearest_model_that_it_has_recently_served(seen):
+    served = iter(["claude-haiku-4-5", OPUS, *["claude-haiku-4-5"] * 4])
+    held = Watched(seen, lambda request: Reply("ok", fields={"model": next(served)}))
+    with time_machine.travel(time.time(), tick=False) as clock:
+        for pause in (0, 0, 60, 3000, 9000):
+            clock.shift(pause)
+            held.send(model="house")
+        held.send(held.fake.client(base_url="http://other.invalid"), model="house")
+    assert [usd / held.usd[1] for usd in held.usd] == pytest.approx([16.5, 1, 5.5, 5.5, 1, 16.5], rel=1e-4)
+
+
+def test_a_cheap_name_that_a_gateway_serves_with_a_dear_model_is_held_as_that(seen):
+    held = Watched(seen, lambda request: Reply("ok", fields={"model": OPUS}))
+    for _ in range(2):
+        held.send(model="claude-haiku-4-5")
+    assert held.usd[1] == pytest.approx(5 * held.usd[0], rel=0.11)
+
+
+@pytest.mark.parametrize(("limits", "is_refused"), [({"max_uses": 2, "max_tokens": 2000}, True), ({}, False)])
+def test_an_advisor_is_held_for_and_refuses_a_call_only_if_it_has_limits(held, limits, is_refused):
+    advisor = {"type": "advisor_20260301", "name": "advisor", "model": "claude-fable-5", **limits}
+    request = {"model": "claude-haiku-4-5", "messages": user(RULES), "tools": [advisor]}
+    held.send(**request)
+    assert held.usd[0] > limits.get("max_uses", 1) * (20_000 * 10e-6 + 2000 * 50e-6)
+    with otel_claude.run(limits=Limits(usd=0.2)) as run, contextlib.suppress(LimitExceeded):
+        held.send(**request)
+    assert (run.stopped_by == "usd") is is_refused
+
+
+def test_counting_a_pdfs_pages_takes_little_memory():
+    data = pdf(0, (400_000,))
+    tracemalloc.start()
+    try:
+        assert count_pages(data) == MOST_PAGES
+        assert tracemalloc.get_traced_memory()[1] < 20 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def pdf(plain=0, packed=(), pack=zlib.compress):

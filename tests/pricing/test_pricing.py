@@ -59,6 +59,11 @@ ITERATIONS = [
         (BOTH | {"speed": "fast"}, {"model": "claude-opus-5"}, 6),
         (BOTH | {"speed": "standard"}, {"model": "claude-opus-5", "extra_body": {"speed": "fast"}}, 3),
         (BOTH | {"speed": "fast", "inference_geo": "us"}, {"model": "claude-opus-5"}, 6.6),
+        (BOTH | {"speed": "fast"}, {"model": "claude-opus-4-6"}, 18),
+        (BOTH, {"model": "anthropic/claude-opus-4.7-fast"}, 18),
+        (BOTH, {"model": "claude-mythos-preview"}, 15),
+        (BOTH, {"model": "claude-mythos-5"}, 6),
+        ({"cache_read_input_tokens": M}, {"model": "claude-mythos-5-1"}, 0.25),
         (BOTH | {"inference_geo": "us"}, {}, 1.98),
         (BOTH | {"inference_geo": "us"}, {"model": "claude-sonnet-4-5"}, 1.8),
         ({"input_tokens": 200_000}, {"model": "claude-sonnet-4-5"}, 0.6),
@@ -149,6 +154,42 @@ def test_another_vendors_model_has_its_listed_price(seen, name, seller):
     assert 0 < seen.cost(basis="list") < 1
 
 
+@pytest.mark.parametrize(("host", "usd"), [("api.z.ai", 0.42), ("open.bigmodel.cn", 0.3035)])
+def test_a_model_that_two_vendors_sell_has_the_price_of_its_address(seen, host, usd):
+    tokens = {"input_tokens": 10_000, "output_tokens": 10_000}
+    assert cost(tokens, "glm-5", client=lambda fake: fake.client(base_url=f"https://{host}/api/anthropic")) == usd / 10
+
+
+BYOK = {"is_byok": True, "cost": 0.05}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("stated", "usd"),
+    [
+        ({"cost": 2.5}, 2.5),
+        ({"cost": 0.9}, 0.9),
+        ({"cost": 2.5, "iterations": ITERATIONS}, 2.5),
+        ({"cost": 2.5, "is_byok": False, "cost_details": {"upstream_inference_cost": 2}}, 2.5),
+        (BYOK | {"cost_details": {"upstream_inference_cost": 2}}, 2.05),
+        (BYOK | {"cost": 0, "cost_details": {"upstream_inference_cost": 2}}, 2),
+        (BYOK | {"cost_details": {"upstream_inference_cost": None}}, 1.85),
+        *(({"cost": nonsense}, 1.8) for nonsense in (0, -1, True, "free", {"total": 1}, 1e300)),
+    ],
+)
+def test_the_cost_that_a_relay_states_is_the_cost(seen, stated, usd, stream):
+    assert cost(BOTH | stated, stream=stream) == usd == pytest.approx(seen.cost(basis="list"))
+
+
+def test_a_stated_cost_is_split_by_source_and_gives_way_to_an_own_price(seen):
+    fake = FakeClaude(Reply(input_tokens=100_000, output_tokens=100_000, usage={"cost": 3.6}))
+    with otel_claude.run() as run:
+        fake.client().messages.create(**params(max_tokens=100_000, timeout=20))
+    assert (run.usd, run.costs["assistant"]) == (3.6, pytest.approx(3))
+    seen.instrument(prices={MODEL: Price(input=1, output=1)})
+    assert cost(BOTH | {"cost": 3.6}) == 0.2
+
+
 def refusal(category, content=(), output=0, **usage):
     usage = {"input_tokens": 200_000, "output_tokens": output} | usage
     details = {"stop_details": {"type": "refusal", "category": category}}
@@ -207,7 +248,7 @@ def test_an_inference_profile_is_priced_by_the_model_in_the_reply(seen):
         ("claude-opus-5-9", 3),
         ("claude-sonnet-7", 1.8),
         ("claude-haiku-latest", 0.6),
-        ("claude-mythos-5", 6),
+        ("claude-mythos-7", 6),
         ("claude-ballad-9", 9),
         ("house-model", 9),
     ],
