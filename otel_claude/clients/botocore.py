@@ -21,8 +21,8 @@ from ..engine.streams import ReplyWatch
 from ..engine.turn import Turn
 from ..formats.encoding import Json
 from ..hooks import Args, Function, Hook, Kwargs
-from ..integrations import is_on
 from .errors import error_type, is_gateways_timeout, may_be_billed, status_type
+from .httpx import is_passed_on
 from .sender import InTurn, Sender, begin_turn, is_sending
 from .tap import AsyncTap, SyncTap
 from .wire import ENDINGS, WireCall, WireEndpoint, recognise
@@ -73,7 +73,7 @@ def _begin(
     sending: Any, kind: type[BotocoreSender], request_dict: Json, operation_model: Any, *_: object, **__: object
 ) -> Turn | None:
     """`sending` is botocore's endpoint. Raises `LimitExceeded`."""
-    if operation_model.name not in _OPERATIONS or is_sending.get() or not is_on("botocore"):
+    if operation_model.name not in _OPERATIONS or (is_sending.get() and is_passed_on()):
         return None
     url, context = urlsplit(request_dict["url"]), request_dict["context"]
     wire = recognise(unquote(url.path), request_dict["body"]) if url.path.endswith(ENDINGS) else None
@@ -128,6 +128,7 @@ class BotocoreSender(Sender):
             self._content = content = http.content if body is None else body.read()
             if body is not None:  # InvokeModel leaves the reading to its caller
                 parsed["body"] = type(body)(io.BytesIO(content), len(content))
+                parsed["body"].set_socket_timeout = lambda timeout: None  # it would look for a socket
         return response
 
     def receive(self, attempt: Attempt, response: Any) -> Any:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Hashable
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from .. import hooks
@@ -15,7 +17,6 @@ from ..formats.apis import WholeReader
 from ..formats.encoding import Json
 from ..formats.stream import BodyReader
 from ..hooks import Args, Function, Hook, Kwargs
-from ..integrations import is_on
 from ..stop import LimitExceeded
 from . import responses, retries
 from .errors import status_type
@@ -24,6 +25,8 @@ from .wire import ENDINGS, WireCall, WireEndpoint, platform_of, recognise
 
 _KEYS = ("x-api-key", "api-key", "authorization")
 _BODY_SIGNATURES = {"x-amz-content-sha256", "content-digest", "content-md5", "digest", "signature"}
+_PASS_REQUESTS_ON = ("_attempt_request", "_send_single_request", "_do_get_response")  # of anthropic, httpx and botocore
+_RUN_EVENT_HOOKS = ("_send_handling_auth", "_emit")  # of httpx and botocore
 
 
 def attach_httpx() -> None:
@@ -80,9 +83,22 @@ async def async_metered(original: Function, args: Args, kwargs: Kwargs) -> Any:
 def _may_be_claude(args: Args, kwargs: Kwargs) -> bool:
     """All that any other request costs."""
     request: Any = args[0] if args else kwargs.get("request")
-    if getattr(request, "method", None) != "POST" or is_sending.get():
+    if getattr(request, "method", None) != "POST" or (is_sending.get() and is_passed_on()):
         return False
-    return request.url.path.endswith(ENDINGS) and is_on("httpx")
+    return bool(request.url.path.endswith(ENDINGS))
+
+
+def is_passed_on() -> bool:
+    """Whether a request that is made beneath a metered one is that same call, on its way down.
+
+    The context cannot tell, since a client's event hooks share it, and so do the tasks that they start.
+    """
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_name not in _RUN_EVENT_HOOKS:
+        if frame.f_code.co_name in _PASS_REQUESTS_ON:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _begin(original: Function, args: Args, kwargs: Kwargs, is_async: bool) -> Sender | None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import Context
 from functools import cache, partial
+from types import MethodType
 from typing import Any
 
 from .. import hooks
@@ -15,7 +16,7 @@ from ..engine.setup import installed
 from ..faults import contained
 from ..hooks import Args, Function, Hook, Kwargs
 from ..ledger.holds import Hold
-from . import generators
+from . import generators, tracing
 from .callers import NewJob
 from .scope import Binding, Tenure, binding, current_binding, handed_on, lent, open_streams, step_back, step_into
 
@@ -51,11 +52,13 @@ def _start(original: Function, thread: threading.Thread, args: Args, kwargs: Kwa
     if (here := current_binding()) is not None and thread.ident is None:
         own, job = vars(thread).get("run"), _as_job(lent(here.scope), thread.run)
 
-        def run_in_scope() -> None:
-            vars(thread).pop("run") if own is None else vars(thread).update(run=own)
+        def run_in_scope(thread: threading.Thread) -> None:
+            del vars(thread)["run"]
+            if own is not None:
+                vars(thread)["run"] = own
             job()
 
-        vars(thread)["run"] = run_in_scope
+        vars(thread)["run"] = MethodType(run_in_scope, thread)  # Sentry calls it with the thread
     return original(*args, **kwargs)
 
 
@@ -113,6 +116,37 @@ async def _run_sync(original: Function, _: object, args: Args, kwargs: Kwargs) -
             if scope.is_open and (scope.generator is None or scope.is_managers):
                 step_into(scope)
         current_binding()  # the job may have left a block too
+
+
+def keep_block(original: Function, _: object, args: Args, kwargs: Kwargs) -> Any:
+    """For the `__init__` of a context manager that is given a request, and sends it only when it is entered."""
+    here = handed_on()
+    if here is None or not args:
+        return original(*args, **kwargs)
+    if callable(args[0]):
+        return original(_back_in(here)(args[0]), *args[1:], **kwargs)
+    return original(_await_in(here, args[0]), *args[1:], **kwargs)
+
+
+async def _await_in(here: Binding, request: Awaitable[Any]) -> Any:
+    with _back_in(here):
+        return await request
+
+
+@contextmanager
+def _back_in(here: Binding) -> Iterator[None]:
+    now = current_binding()
+    if now is not None and now.scope.is_within(here.scope):
+        yield
+        return
+    if here.tenure is Tenure.ENTERED:
+        here = here._replace(tenure=Tenure.GIVEN)
+    token, traced = binding.set(here), tracing.attach(here.scope.span)
+    try:
+        yield
+    finally:
+        tracing.detach(traced)
+        binding.reset(token)
 
 
 @contained

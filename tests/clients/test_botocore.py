@@ -154,3 +154,19 @@ def test_a_stream_that_is_left_at_its_stop_reason_is_charged_exactly(seen, limit
             kept.append(iter(bedrock(url).converse_stream(**HELLO, inferenceConfig={"maxTokens": 128_000})["stream"]))
             next(event for event in kept[-1] if "messageStop" in event)
         assert run.usd == pytest.approx(fake.usd) != 0
+
+
+def test_the_body_of_invoke_model_still_takes_a_timeout(seen):
+    with FakeClaude("Hi.").serve() as url:
+        body = bedrock(url).invoke_model(**INVOKE)["body"]
+        body.set_socket_timeout(30)
+        assert json.loads(body.read())["content"][0]["text"] == "Hi."
+
+
+def test_a_call_from_an_event_handler_is_a_call_of_its_own(seen):
+    fake = FakeClaude()
+    with fake.serve() as url:
+        client, judge = bedrock(url), bedrock(url)
+        client.meta.events.register("before-send", lambda **_: judge.converse(**HELLO) and None)
+        client.converse(**HELLO)
+    assert (fake.request_count, seen.cost()) == (2, pytest.approx(fake.usd))

@@ -1,10 +1,12 @@
 """What is particular to the hook on httpx: what it leaves alone, retries, signatures, and Chat Completions."""
 
+import asyncio
 import gzip
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import httpx
 import httpx2
 import openai
@@ -269,3 +271,45 @@ def test_a_chat_stream_that_asks_for_no_usage_is_warned_of_once(seen, caplog, op
         FakeClaude().http_client(httpx).post(f"{URL}/v1/chat/completions", json=params(stream=True, **options))
     assert caplog.text.count("include_usage") == warnings
     assert seen.cost(basis="estimated" if warnings else "list") > 0
+
+
+@pytest.mark.parametrize("event", ["request", "response"])
+@pytest.mark.parametrize("outer", ["anthropic", "openai"])
+def test_a_call_from_an_event_hook_is_a_call_of_its_own(seen, event, outer):
+    fake, judge = FakeClaude(), FakeClaude()
+    http = fake.http_client(httpx2)
+    http.event_hooks[event].append(lambda _: chat(judge).create(**params()))
+    if outer == "anthropic":
+        anthropic.Anthropic(api_key="k", base_url=URL, http_client=http).messages.create(**params())
+    else:
+        openai.OpenAI(api_key="k", base_url=f"{URL}/v1", http_client=http).chat.completions.create(**params())
+    assert (judge.request_count, seen.cost()) == (1, pytest.approx(fake.usd + judge.usd))
+
+
+def test_so_is_one_from_a_task_that_a_hook_starts(seen):
+    fake, judge, tasks = FakeClaude(), FakeClaude(), []
+
+    async def start_grading(response):
+        grading = judge.async_http_client(httpx).post(f"{URL}/v1/messages", json=params())
+        tasks.append(asyncio.create_task(grading))
+
+    async def main():
+        http = fake.async_http_client(httpx2)
+        http.event_hooks["response"].append(start_grading)
+        await openai.AsyncOpenAI(api_key="k", base_url=f"{URL}/v1", http_client=http).chat.completions.create(
+            **params()
+        )
+        await asyncio.gather(*tasks)
+
+    asyncio.run(main())
+    assert (judge.request_count, seen.cost()) == (1, pytest.approx(fake.usd + judge.usd))
+
+
+def test_a_transport_that_passes_a_request_to_another_client_makes_no_second_call(seen):
+    fake = FakeClaude()
+
+    def forward(request):
+        return httpx.Response(200, json=fake.http_client(httpx2).post(str(request.url), content=request.content).json())
+
+    httpx.Client(transport=httpx.MockTransport(forward)).post(f"{URL}/v1/messages", json=params())
+    assert (len(seen.chats), seen.cost()) == (1, pytest.approx(fake.usd))

@@ -284,3 +284,45 @@ def test_it_decorates_a_function_whose_kind_another_decorator_hides(payer):
         return [await billed(coroutine)(), *billed(generator)(), *[one async for one in billed(async_generator)()]]
 
     assert asyncio.run(drive()) == ["acme"] * 3
+
+
+STREAMS = {
+    "stream": lambda client: client.messages.stream(**params()),
+    "beta": lambda client: client.beta.messages.stream(**params()),
+    "raw": lambda client: client.messages.with_streaming_response.create(**params()),
+}
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("kind", STREAMS)
+def test_a_stream_that_is_entered_after_its_block_is_still_that_blocks(seen, kind, is_async):
+    fake = FakeClaude()
+
+    async def read(manager):
+        if is_async:
+            async with manager as stream:
+                await (stream.parse() if kind == "raw" else stream.until_done())
+        else:
+            with manager as stream:
+                stream.parse() if kind == "raw" else stream.until_done()
+
+    client = fake.async_client() if is_async else fake.client()
+    with otel_claude.run(tenant="acme") as run:
+        paid = STREAMS[kind](client)
+    with otel_claude.run(limits=Limits(usd=0)):
+        refused = STREAMS[kind](client)
+
+    asyncio.run(read(paid))
+    with pytest.raises(LimitExceeded):
+        asyncio.run(read(refused))
+    assert fake.usd > 0
+    assert seen.cost(tenant="acme") == pytest.approx(fake.usd) == run.usd
+    assert format(seen.chats[0].context.trace_id, "032x") == run.trace_id
+
+
+def test_but_a_block_inside_that_one_comes_first(seen):
+    with otel_claude.run() as outer:
+        manager = STREAMS["stream"](FakeClaude().client())
+        with otel_claude.run() as inner, manager as stream:
+            stream.until_done()
+    assert outer.usd == inner.usd > 0

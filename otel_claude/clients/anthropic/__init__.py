@@ -5,10 +5,19 @@ from __future__ import annotations
 import sys
 
 from ... import hooks
+from ...context.handoffs import keep_block
 from ...hooks import Hook, Unfit
 
 _OLDEST = (0, 108)
 _CLIENT = "anthropic._base_client"
+_SENT_WHEN_ENTERED = (
+    ("anthropic.lib.streaming", "MessageStreamManager"),
+    ("anthropic.lib.streaming", "AsyncMessageStreamManager"),
+    ("anthropic.lib.streaming", "BetaMessageStreamManager"),
+    ("anthropic.lib.streaming", "BetaAsyncMessageStreamManager"),
+    ("anthropic._response", "ResponseContextManager"),
+    ("anthropic._response", "AsyncResponseContextManager"),
+)
 
 
 def is_too_old() -> bool:
@@ -33,4 +42,5 @@ def attach() -> None:
             Hook(_CLIENT, "AsyncAPIClient._attempt_request", calls.async_attempt, ("options",), ("stream",)),
         ]
     )
+    hooks.apply(Hook(module, f"{name}.__init__", keep_block) for module, name in _SENT_WHEN_ENTERED)
     runner.attach()
