@@ -7,6 +7,13 @@ from typing import Any
 
 from msgspec import Struct
 
+_FOR_CUSTOMERS = {
+    "budget": "The usage limit does not allow this request.",
+    "busy": "Too many requests are under way. Try again shortly.",
+    "paused": "Requests are paused.",
+    "fault": "The request could not be checked against its limits.",
+}
+
 
 class Stop(Struct, frozen=True):
     reason: str
@@ -56,9 +63,12 @@ class LimitExceeded(Exception):
         """The SDK's message, if one was paid for."""
 
     def to_dict(self) -> dict[str, Any]:
-        """The facts as JSON values, without the messages or the reply: safe to log or to send to a client."""
+        """The facts as JSON values, safe to send to a customer. Advice for the programmer is only in `str()`."""
+        message = _FOR_CUSTOMERS.get(self.reason, "This task has reached one of its limits, and was stopped.")
+        if self.reason == "budget" and self.resets_at is not None:
+            message += f" It resets at {self.resets_at:%Y-%m-%d %H:%M %Z}."
         return {
-            "message": str(self),
+            "message": message,
             "reason": self.reason,
             "limit": self.limit,
             "used": self.used,
