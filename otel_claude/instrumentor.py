@@ -39,6 +39,7 @@ def instrument(
     limits: Limits | None = None,
     budgets: Iterable[Budget] | None = None,
     store: str | None = None,
+    timezones: Iterable[str] | None = None,
     on_store_error: Literal["continue", "refuse"] | None = None,
     on_budget_warning: Callable[[Notice], object] | None = None,
     webhook: str | None = None,
@@ -69,6 +70,7 @@ def instrument(
         budgets: Ceilings across runs and processes.
         store: Where the ledger is kept: `sqlite:///path`, `redis://...` or `memory://`. It turns on history and pauses
             even with no budgets. Default, with budgets: a file in the user's state folder.
+        timezones: The zones in which history keeps days, besides UTC and those of the budgets.
         on_store_error: While the store is down, `"continue"` from the last known balance (default), or `"refuse"`.
         on_budget_warning: Called with a `Notice`, on a thread of its own, when a budget passes one of its `warn_at`
             or first refuses a call.
@@ -149,6 +151,7 @@ def _build(settings: Settings) -> Setup:
     if ledger is not None:
         strict = settings.on_store_error == "refuse"
         accounts = Accounts(settings.budgets, ledger, strict, settings.on_budget_warning, settings.webhook)
+        ledger.keep_zones([*settings.timezones, *(budget.timezone for budget in settings.budgets)])
         housekeeping.ledgers[settings.store] = ledger
     sinks = Sinks()  # spans come first, since the others refer to them
     sinks.add(housekeeping.Upkeep(), spans.SpanSink(tracer, settings.tool_spans), MetricSink(meter))

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
+from decimal import Decimal
+from numbers import Real
 from types import EllipsisType
 from typing import Any, Literal
 
-from . import background, checks
+from . import background
 from .context import origin
 from .engine.events import Charged
 from .engine.setup import installed
+from .faults import log
 from .ledger import controls, history, holds
 from .ledger.accounts import Accounts
 from .ledger.budgets import Balance, BudgetKey, checked_budget_key
@@ -69,41 +72,56 @@ def resume(**labels: Key) -> bool:
 
 
 def spend(
-    *, since: When | None = None, until: When | None = None, by: str | Iterable[str] = ("tenant", "model")
+    *,
+    since: When | None = None,
+    until: When | None = None,
+    by: str | Iterable[str] = ("tenant", "model"),
+    timezone: str | None = None,
 ) -> list[dict[str, Any]]:
     """What every process has spent, the largest first: a dict for each group, with its labels, `usd` and counts.
 
     Args:
-        since: A date, a datetime, an age as a timedelta, or text such as `"10m"`. Default: the month's start.
-        until: The same, and not included. Times are widened to whole UTC days, or in the last hour to whole minutes.
-        by: Any of `tenant`, `agent`, `model`, `day`, `service_tier`, `fee` and your own labels.
+        since: A date, a datetime at midnight, an age as a timedelta, or text such as `"2027-01-31"` or `"10m"`.
+            Only an age is rounded. Default: the month's start.
+        until: The same, and not included.
+        by: Any of `tenant`, `agent`, `model`, `provider`, `day`, `service_tier`, `fee` and your own labels.
+        timezone: Where days begin: UTC, or a zone that a budget or `instrument(timezones=)` names.
     """
-    ledger, names, period = _accounts("spend").ledger, history.checked_by(by), history.period(since, until)
+    accounts, names = _accounts("spend"), history.checked_by(by)
+    ledger = accounts.ledger
     background.catch_up()
     ledger.recover()
     ledger.write()
-    return history.rows(ledger.store, period, names)
+    period = history.period(since, until, timezone, ledger.zones.shared_with(ledger.store))
+    rows = history.rows(ledger.store, period, names)
+    declared = {name for budget in accounts.budgets.values() for name in budget.missing_from(budget.key({}))}
+    history.check_labels(ledger.store, rows, [name for name in names if name not in declared])
+    return rows
 
 
 def charge(usd: float, what: str) -> None:
     """Add a cost that is not Claude's, such as a paid tool's, to the current run, its budgets and the history.
 
     The money has been spent, so this is never refused. The next call is, if a cap has been used up.
+    A negative amount is a refund. It comes off the history and the budgets, and leaves the run as it is.
     """
-    if checks.amount("usd", usd) > _LARGEST_CHARGE:
-        raise ValueError(f"usd must be at most {_LARGEST_CHARGE:,} for one charge, not {usd!r}")
+    if isinstance(usd, bool) or not isinstance(usd, Real | Decimal):
+        raise TypeError(f"usd must be a number, not {type(usd).__name__} ({usd!r:.40})")
+    if not abs(float(usd)) <= _LARGEST_CHARGE:
+        raise ValueError(f"usd must be from -{_LARGEST_CHARGE:,} to {_LARGEST_CHARGE:,} for one charge, not {usd!r}")
     if not isinstance(what, str) or not 0 < len(what) <= LONGEST_VALUE:
         raise ValueError(f"what must be a name of 1 to {LONGEST_VALUE} characters, such as 'ocr', not {what!r:.40}")
     setup, place, nano = installed.active, origin(), to_units(USD, float(usd))
-    if place.run is not None:
+    if nano >= 0 and place.run is not None:
         holds.spend(place.run.lineage, (nano, 0))
-    if setup is None:
-        return
-    if setup.accounts is not None:
+    if setup is not None and setup.accounts is not None:
         background.start()
         write = setup.accounts.charge(place.run.keys if place.run else {}, nano, what)
         in_background(write) if place.caller.task and setup.accounts.ledger.store.blocks else write()
-    setup.emit(Charged(place.run, what, nano, time.time_ns()))
+    elif nano < 0:
+        log.warning("A refund of $%s is not kept: it needs instrument() with budgets= or store=.", -usd)
+    if nano >= 0 and setup is not None:
+        setup.emit(Charged(place.run, what, nano, time.time_ns()))
 
 
 def _set_paused(function: str, labels: dict[str, Key], is_paused: bool) -> bool:

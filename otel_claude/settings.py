@@ -21,6 +21,7 @@ from .ledger.budgets import Budget
 from .ledger.notices import Notice
 from .ledger.stores import full_url
 from .ledger.webhook import checked_url
+from .ledger.zones import checked_zones
 from .runs.limits import Limits, checked_limits
 from .telemetry.export import check_endpoint
 
@@ -29,6 +30,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     limits: Limits | None = None
     budgets: tuple[Budget, ...] = ()
     store: str = ""
+    timezones: tuple[str, ...] = ()
     on_store_error: str = "continue"
     on_budget_warning: Callable[[Notice], object] | None = None
     webhook: str | None = None
@@ -69,6 +71,8 @@ def checked(values: dict[str, Any]) -> Settings:
     given["budgets"] = _checked_budgets(given.get("budgets", ()))
     if "store" in given:
         given["store"] = full_url(given["store"])
+    if "timezones" in given:
+        given["timezones"] = checked_zones(given["timezones"])
     if "webhook" in given:
         given["webhook"] = checked_url(given["webhook"])
     if "max_wait" in given:

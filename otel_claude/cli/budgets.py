@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 from enum import StrEnum
+from itertools import groupby
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -85,8 +86,12 @@ def budgets(
     is_cut = False
     with opened(url) as ledger:
         stored, pauses = ledger.controls(None), Pauses.read(ledger).all
-        for window in _current_windows(ledger, budget):
-            found = _of_key(ledger, window, wanted) if key else ledger.fullest(window.group, most and most + 1)
+        # Keys whose months begin on different days are in different windows of one budget.
+        for _, windows in groupby(_current_windows(ledger, budget), lambda window: (window.budget, window.unit)):
+            found: list[tuple[Account, Level]] = []
+            for window in windows:
+                found += _of_key(ledger, window, wanted) if key else ledger.fullest(window.group, most and most + 1)
+            found.sort(key=lambda pair: pair[1].spent / pair[1].limit if pair[1].limit else 1, reverse=True)
             rows += [_listed(account, level, stored) for account, level in found[:most]]
             is_cut = is_cut or len(found) > len(found[:most])
     if as_json:
@@ -132,7 +137,7 @@ def set_limit(
         for unit in () if clear else amounts:
             if not (own := [window for window in windows if (window.budget, window.unit) == (budget, unit)]):
                 warn(f"no call has used a budget {budget!r} in {unit} in this window. The store has {_names(windows)}.")
-            elif key and not _of_key(ledger, own[0], wanted):
+            elif key and not any(_of_key(ledger, window, wanted) for window in own):
                 _check_shape(ledger, own[0], wanted)
                 warn(f"no call has used the key {wanted!r} of budget {budget!r} in this window.")
         controls.set_limits(ledger, budget, wanted, amounts)
@@ -225,7 +230,7 @@ def _as_json(row: _Listed) -> dict[str, Any]:
 
 
 def _names(windows: Sequence[Window]) -> str:
-    return ", ".join(f"{window.budget!r} in {window.unit}" for window in windows) or "nothing"
+    return ", ".join(dict.fromkeys(f"{window.budget!r} in {window.unit}" for window in windows)) or "nothing"
 
 
 def _why_not_found(store: Store, url: str, budget: str, windows: Sequence[Window], key: BudgetKey) -> str:

@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import cache
 from typing import Annotated
 
@@ -20,8 +20,9 @@ from ..ledger import history
 from ..ledger.history import Period, Row
 from ..ledger.labels import COLUMNS
 from ..ledger.stores.base import DAY
-from .store import StoreOption, checked_url, opened, shown
-from .terminal import NOTHING, dollars, escaped, fail, name, new_console, note, table
+from ..ledger.zones import Zones
+from .store import ConfigOption, StoreOption, checked_url, opened, shown
+from .terminal import NOTHING, bad_options, dollars, escaped, fail, name, new_console, note, table
 
 _TOP = 20
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -30,13 +31,18 @@ _AFTER_SEPARATOR = re.compile(r'(?<=;)(?=[\s"]*[=+\-@])')  # in much of Europe, 
 
 def spend(
     store: StoreOption = None,
+    config: ConfigOption = None,
     by: Annotated[
-        str, typer.Option(metavar="NAMES", help="Any of tenant, agent, model, day, service_tier, fee and your labels.")
+        str,
+        typer.Option(metavar="NAMES", help="Any of tenant, agent, model, provider, day, service_tier, fee, a label."),
     ] = "tenant,model",
     since: Annotated[
         str | None, typer.Option(metavar="TIME", help="Such as 10m, 7d or 2027-01-01. Default: the month's start.")
     ] = None,
     until: Annotated[str | None, typer.Option(metavar="TIME", help="Up to, but not including. Default: now.")] = None,
+    timezone: Annotated[
+        str | None, typer.Option(metavar="ZONE", help="Where days begin, such as Europe/Paris. Default: UTC.")
+    ] = None,
     top: Annotated[
         int | None,
         typer.Option(metavar="N", min=1, help=f"The largest rows. Default: {_TOP}; in CSV and JSON, all."),
@@ -47,13 +53,15 @@ def spend(
     """Show what has been spent, and by whom."""
     if as_csv and as_json:
         fail("give --csv or --json, not both", 2)
-    try:
-        names, period = history.checked_by(by), history.period(since, until)
-    except ValueError as error:
-        fail(str(error), 2)
-    url = checked_url(store)
-    with opened(url) as ledger, _without_collections():
+    with bad_options():
+        names = history.checked_by(by)
+        history.as_unix("since", since or "today")
+        history.as_unix("until", until or "today")
+    url = checked_url(store, config)
+    with opened(url) as ledger, bad_options(), _without_collections():
+        period = history.period(since, until, timezone, Zones.read(ledger))
         rows = history.rows(ledger, period, names)
+        history.check_labels(ledger, rows, names)
     if as_csv:
         _print_csv(names, rows[:top])
     elif as_json:
@@ -91,10 +99,11 @@ def _as_cell(label: str | None) -> str:
 
 
 def _described(period: Period) -> str:
-    start, last = datetime.fromtimestamp(period.start, UTC), min(period.end, time.time())
+    zone, end = period.zone, min(period.end, time.time())
+    start = datetime.fromtimestamp(period.start, zone)
     if period.step == DAY:
-        return f"{start:%Y-%m-%d} to {datetime.fromtimestamp(max(0, last - 1), UTC):%Y-%m-%d}, whole days in UTC"
-    return f"{start:%H:%M} to {datetime.fromtimestamp(last, UTC):%H:%M} UTC"
+        return f"{start:%Y-%m-%d} to {datetime.fromtimestamp(max(0, end - 1), zone):%Y-%m-%d}, whole days in {zone}"
+    return f"{start:%H:%M} to {datetime.fromtimestamp(end, zone):%H:%M} {zone}"
 
 
 def _show(source: str, names: Sequence[str], rows: Sequence[Row], top: int) -> None:
@@ -113,9 +122,6 @@ def _show(source: str, names: Sequence[str], rows: Sequence[Row], top: int) -> N
         console.print(note(f"* {dollars(total['estimated_usd'])} in all is estimated: see `estimated_usd` in --csv."))
     if len(rows) > top:
         console.print(note(f"The largest {top:,} rows of {len(rows):,} are shown: see --top, --csv or --json."))
-    for label in names:
-        if all(row[label] is None for row in rows):
-            console.print(note(f"No call has the label {label!r}."))
 
 
 def _figures(row: Row) -> list[RenderableType]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 import typer
@@ -55,6 +56,15 @@ def fail(message: str, status: int = 1) -> NoReturn:
     raise typer.Exit(status)
 
 
+@contextmanager
+def bad_options() -> Iterator[None]:
+    """A `ValueError` in the block is a mistake in what the command was given."""
+    try:
+        yield
+    except ValueError as error:
+        fail(str(error), 2)
+
+
 def print_json(value: object) -> None:
     """In ASCII, so that no name can reach a terminal as a control code."""
     print(json.dumps(value, indent=2))
@@ -85,6 +95,8 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[RenderableType]]) -> T
 
 
 def dollars(amount: float) -> str:
+    if amount < 0:
+        return f"-{dollars(-amount)}"
     if 0 < amount < 0.00005:
         return "<$0.0001"
     return f"${amount:,.2f}" if amount >= 100 else f"${amount:.4f}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -47,7 +48,7 @@ class Accounts:
         self.strict = strict
         """Whether calls are refused while the store is down."""
         self._pairs = [(budget, unit) for budget in budgets for unit in budget.units]
-        self._windows: dict[tuple[str, int], tuple[Window, str]] = {}
+        self._windows: dict[tuple[str, int, int], tuple[Window, str]] = {}
         self._gauged: tuple[float, int, list[Balance]] = (0, -1, [])
         notices = Notices(self.budgets, ledger, on_notice, None if webhook is None else Webhook(webhook))
         ledger.on_charged, ledger.on_first_mark = contained(notices.review), contained(notices.send)
@@ -60,9 +61,8 @@ class Accounts:
         pauses, caps = controls.pauses, []
         assumed = dict(pauses.assumed)
         for budget, unit in self._pairs:
-            window, account = self._account(budget, unit, key := budget.key(keys))
-            assumed.update(controls.limits(account))
-            caps.append(_cap(budget, unit, key, window, account, assumed))
+            if cap := self._cap(budget, unit, budget.key(keys), assumed):
+                caps.append(cap)
         return Terms(caps, pauses.matching(keys), assumed)
 
     def look_up(self, caps: Sequence[Any], assumed: Controls) -> list[Level]:
@@ -76,13 +76,12 @@ class Accounts:
             self.ledger.mark(Mark(cap.account, REFUSED, cap.limit))
 
     def charge(self, keys: Keys, nano: int, what: str) -> Callable[[], object]:
-        """Queue a cost that had no hold. Returns what writes it, which may block."""
+        """Queue a cost that had no hold, or a refund. Returns what writes it, which may block."""
         claims = []
         for budget in self.budgets.values():
-            if USD in budget.units:
-                window, account = self._account(budget, USD, key := budget.key(keys))
-                cap = _cap(budget, USD, key, window, account, self.ledger.controls.limits(account))
-                claims.append(Claim(account, cap.limit, nano))
+            if USD in budget.units and (cap := self._cap(budget, USD, budget.key(keys), {})):
+                assert isinstance(cap.account, Account)
+                claims.append(Claim(cap.account, cap.limit, nano))
         self.ledger.charge("", claims, [history.entry(history.members(keys | {"fee": what}), None, Sums(nano))])
 
         @contained
@@ -101,11 +100,16 @@ class Accounts:
     def balance(self, name: str, key: object, unit: str | None) -> Balance:
         budget = self.budget(name)
         index, checked = budget.checked_unit(unit), budget.checked_key(key)
-        window, account = self._account(budget, index, checked)
+        _, account = self._account(budget, index, checked, budget.first_day(checked))
         level = self.ledger.read(account)
         self.ledger.refresh_controls(limit_names(account))
-        cap = _cap(budget, index, checked, window, account, self.ledger.controls.limits(account))
-        return balance_of(account, level, cap.limit)
+        limit = stored_limit(account, self.ledger.controls.limits(account))
+        if limit is None:
+            try:
+                limit = budget.limit(index, checked)
+            except Exception:  # its calls are refused
+                limit = 0
+        return balance_of(account, level, limit)
 
     def fullest(self) -> list[Balance]:
         """What the gauges show."""
@@ -117,10 +121,14 @@ class Accounts:
         return balances
 
     def _fullest(self, budget: Budget, unit: int) -> list[Balance]:
-        _, keyless = self._account(budget, unit, None)
-        found = self.ledger.fullest(keyless.group, keyless.expires, MOST_GAUGED_KEYS)
+        days = range(1, 32) if callable(budget.starts_on) else [budget.starts_on]
+        by_key = {}
+        for _, keyless in sorted({self._account(budget, unit, None, day) for day in days}, key=lambda pair: pair[0]):
+            for account, level in self.ledger.fullest(keyless.group, keyless.expires, MOST_GAUGED_KEYS):
+                by_key[account.key] = account, level  # a key whose day has changed shows its later window
+        found = heapq.nlargest(MOST_GAUGED_KEYS, by_key.values(), key=lambda pair: pair[1].spent / (pair[1].limit or 1))
         is_fixed = not callable(getattr(budget, UNITS[unit]))
-        if not found and is_fixed and budget.per is None and not self.ledger.down:
+        if not found and is_fixed and budget.per is None and len(days) == 1 and not self.ledger.down:
             found = [(keyless, Level())]
         if found:
             self.ledger.refresh_controls(list({name for account, _ in found for name in limit_names(account)}))
@@ -132,23 +140,44 @@ class Accounts:
             balances.append(balance_of(account, level, limit))
         return balances
 
-    def _account(self, budget: Budget, unit: int, key: BudgetKey) -> tuple[Window, Account]:
+    def _cap(self, budget: Budget, unit: int, key: BudgetKey, assumed: dict[str, str]) -> Cap | None:
+        """`None` where the budget does not apply. The controls that it goes by are added to `assumed`."""
+        first_day, broken = 1, None
+        try:
+            if not budget.applies_to(key):
+                return None
+            first_day = budget.first_day(key)
+        except Exception as error:
+            broken = _broken(budget, "when= or starts_on=", error)
+        window, account = self._account(budget, unit, key, first_day)
+        assumed.update(self.ledger.controls.limits(account))
+        stored = stored_limit(account, assumed)
+        try:
+            limit = budget.limit(unit, key) if stored is None else stored
+        except Exception as error:
+            broken = _broken(budget, "amount", error)
+        return Cap(
+            unit,
+            0 if broken else limit,
+            account,
+            window=window,
+            key=shown_key(key),
+            broken=broken,
+            is_stored=stored is not None,
+            lacks=budget.missing_from(key),
+        )
+
+    def _account(self, budget: Budget, unit: int, key: BudgetKey, first_day: int) -> tuple[Window, Account]:
         now = time.time()
-        known = self._windows.get((budget.name, unit))
+        known = self._windows.get((budget.name, unit, first_day))
         if known is None or not known[0].holds(now):
-            window = window_at(budget, unit, now)
-            known = self._windows[budget.name, unit] = window, window.group
+            window = window_at(budget, unit, now, first_day)
+            known = self._windows[budget.name, unit, first_day] = window, window.group
         window, group = known
         return window, Account(group, stored_key(key), window.expires)
 
 
-def _cap(budget: Budget, unit: int, key: BudgetKey, window: Window, account: Account, controls: Controls) -> Cap:
-    stored, broken = stored_limit(account, controls), None
-    try:
-        limit = budget.limit(unit, key) if stored is None else stored
-    except Exception as error:
-        limit, broken = 0, type(error).__name__
-        message = "The amount function of budget %r failed with %s, so those calls are refused."
-        log_once(("amount", budget.name, broken), logging.ERROR, message, budget.name, broken)
-    is_stored, lacks = stored is not None, budget.missing_from(key)
-    return Cap(unit, limit, account, window=window, key=shown_key(key), broken=broken, is_stored=is_stored, lacks=lacks)
+def _broken(budget: Budget, which: str, error: Exception) -> str:
+    what = f"{which} function failed with {type(error).__name__}"
+    log_once((budget.name, what), logging.ERROR, "In budget %r, the %s, so those calls are refused.", budget.name, what)
+    return what

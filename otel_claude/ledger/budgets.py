@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import calendar
 import inspect
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
-from datetime import UTC, datetime, timedelta, tzinfo
-from typing import Any, Literal, NamedTuple
+from datetime import UTC, date, datetime, timedelta
+from typing import Any, Literal, NamedTuple, get_args
 
 from .. import checks
 from .labels import Key, Keys, as_json, checked_key, checked_name, key_text
-from .stores.base import Account, Level
+from .stores.base import DAY, HOUR, MINUTE, Account, Level
 from .units import TOKENS, UNITS, UNLIMITED, USD, from_units, to_units
+from .zones import midnight, zone_named
 
 Amount = float | Callable[[Any], float | None]
 BudgetKey = Key | tuple[Key, ...]
 KeyText = str | tuple[str | None, ...] | None
+WindowName = Literal["minute", "hour", "day", "week", "month", "total"]
 
-_KEPT_AFTER_WINDOW = 2 * 86400
 _LONGEST_NAME = 200
 _MOST_PER, _MOST_THRESHOLDS = 8, 20
 
@@ -28,20 +30,23 @@ class Budget:
     """A ceiling for each `window` and each value of `per`. Calls that lack that key share one allowance.
 
     `per` is `"tenant"`, `"session"`, `"agent"` or a label of your own. With several, the key is a tuple.
-    `warn_at` has the shares of the limit that each earn a notice.
+    `warn_at` has the shares of the limit that each earn a notice. `starts_on` is the day on which a month begins.
 
-    An amount may be a function of the key, which is `None` for those calls. It is called before every request,
-    so it should be quick. If it returns `None` the key is counted but not capped; if it raises, the call is refused.
+    `when` is a function of the key, which is `None` for those calls. Where it is false, the budget neither counts nor
+    caps the call. An amount and `starts_on` may be such functions too. An amount of `None` counts, and does not cap.
+    Each is called before every request, so it should be quick. If one raises, the call is refused.
     """
 
     name: str
     _: KW_ONLY
     usd: Amount | None = None
     tokens: Amount | None = None
-    window: Literal["hour", "day", "month", "total"] = "day"
+    window: WindowName = "day"
     per: str | tuple[str, ...] | None = None
     timezone: str = "UTC"
     warn_at: tuple[float, ...] = (0.8,)
+    when: Callable[[Any], object] | None = None
+    starts_on: int | Callable[[Any], int | None] = 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not 0 < len(self.name) <= _LONGEST_NAME:
@@ -51,14 +56,22 @@ class Budget:
         for unit in self.units:
             if not callable(amount := getattr(self, UNITS[unit])):
                 self.__dict__[UNITS[unit]] = checks.amount(f"Budget.{UNITS[unit]}", amount, whole=unit == TOKENS)
-            elif inspect.iscoroutinefunction(amount) or inspect.iscoroutinefunction(type(amount).__call__):
+        for field in (*UNITS, "when", "starts_on"):
+            given = getattr(self, field)
+            if inspect.iscoroutinefunction(given) or inspect.iscoroutinefunction(type(given).__call__):
                 raise TypeError(
-                    f"Budget.{UNITS[unit]} cannot be an async function, since sync calls need it too."
+                    f"Budget.{field} cannot be an async function, since sync calls need it too."
                     " Read from a cache that your async code fills, or keep the limits in the store with set_limit()"
                 )
-        checks.choice("Budget.window", self.window, "hour", "day", "month", "total")
+        if self.when is not None and not callable(self.when):
+            raise TypeError(f"Budget.when must be a function of the key, not {self.when!r:.40}")
+        checks.choice("Budget.window", self.window, *get_args(WindowName))
+        if not callable(self.starts_on):
+            self.__dict__["starts_on"] = _checked_day(self.starts_on)
+        if self.starts_on != 1 and self.window != "month":
+            raise ValueError(f"Budget.starts_on is a day of the month, so it needs window='month', not {self.window!r}")
         self.__dict__.update(per=_checked_per(self.per), warn_at=_checked_thresholds(self.warn_at))
-        _zone(self.timezone)
+        zone_named("Budget.timezone", self.timezone)
 
     @property
     def units(self) -> tuple[int, ...]:
@@ -67,6 +80,17 @@ class Budget:
     def key(self, keys: Keys) -> BudgetKey:
         """That of a call with these labels."""
         return tuple(map(keys.get, self.per)) if isinstance(self.per, tuple) else keys.get(self.per or "")
+
+    def applies_to(self, key: BudgetKey) -> bool:
+        """Raises whatever the user's function does."""
+        return self.when is None or bool(self.when(key))
+
+    def first_day(self, key: BudgetKey) -> int:
+        """Of that key's month. Raises whatever the user's function does."""
+        if not callable(self.starts_on):
+            return self.starts_on
+        day = self.starts_on(key)
+        return 1 if day is None else _checked_day(day)
 
     def missing_from(self, key: BudgetKey) -> tuple[str, ...]:
         """The labels that a call with this key lacks."""
@@ -125,7 +149,7 @@ class Window(NamedTuple):
     @property
     def expires(self) -> int:
         """When the store may forget it; 0 for never."""
-        return 0 if self.end is None else self.end + _KEPT_AFTER_WINDOW
+        return 0 if self.end is None else self.end + min(2 * DAY, 60 * (self.end - self.start))
 
 
 @dataclass(frozen=True)
@@ -148,7 +172,8 @@ class Balance:
 def balance_of(account: Account, level: Level, limit: int) -> Balance:
     window = Window.named(account.group)
     unit = UNITS.index(window.unit)
-    spent, held, estimated = (from_units(unit, amount) for amount in (level.spent, level.held, level.estimated))
+    spent, held = from_units(unit, level.spent), from_units(unit, level.held)
+    estimated = from_units(unit, min(level.estimated, level.spent))  # a refund lowers only what is spent
     most = None if limit >= UNLIMITED else from_units(unit, limit)
     key = key_of(account.key)
     return Balance(window.budget, key, window.unit, spent, held, most, window.resets_at, estimated, level.refused)
@@ -176,20 +201,42 @@ def shown_key(key: BudgetKey) -> str | None:
     return " / ".join(key_text(part) or "" for part in key) if isinstance(key, tuple) else key_text(key)
 
 
-def window_at(budget: Budget, unit: int, now: float) -> Window:
+def window_at(budget: Budget, unit: int, now: float, first_day: int = 1) -> Window:
     if budget.window == "total":
         return Window(budget.name, UNITS[unit], 0, None)
-    local = datetime.fromtimestamp(int(now), _zone(budget.timezone))
+    zone = zone_named("Budget.timezone", budget.timezone)
+    local = datetime.fromtimestamp(int(now), zone)
+    if budget.window == "minute":
+        start = int(now) - local.second
+        return Window(budget.name, UNITS[unit], start, start + MINUTE)
     if budget.window == "hour":  # by the offset in force, so the hour that daylight saving repeats is two windows
-        start = int(now) - local.minute * 60 - local.second
-        return Window(budget.name, UNITS[unit], start, start + 3600)
-    first = local.replace(hour=0, minute=0, second=0, fold=0)
+        start = int(now) - local.minute * MINUTE - local.second
+        return Window(budget.name, UNITS[unit], start, start + HOUR)
+    today = local.date()
     if budget.window == "day":
-        following = first + timedelta(days=1)
+        first, following = today, today + timedelta(days=1)
+    elif budget.window == "week":
+        first = today - timedelta(days=today.weekday())
+        following = first + timedelta(days=7)
     else:
-        first = first.replace(day=1)
-        following = (first + timedelta(days=32)).replace(day=1)
-    return Window(budget.name, UNITS[unit], int(first.timestamp()), int(following.timestamp()))
+        month = 12 * today.year + today.month - 1
+        if today < _day_of(month, first_day):
+            month -= 1
+        first, following = _day_of(month, first_day), _day_of(month + 1, first_day)
+    return Window(budget.name, UNITS[unit], midnight(first, zone), midnight(following, zone))
+
+
+def _day_of(months: int, day: int) -> date:
+    """Of the month that is so many after the year 0 began. One that is too short has its last day instead."""
+    year, month = months // 12, months % 12 + 1
+    return date(year, month, min(day, calendar.monthrange(year, month)[1]))
+
+
+def _checked_day(day: object) -> int:
+    number = int(checks.amount("Budget.starts_on", day, whole=True))
+    if not 1 <= number <= 31:
+        raise ValueError(f"Budget.starts_on must be a day of the month from 1 to 31, not {day!r}")
+    return number
 
 
 def _checked_per(per: object) -> str | tuple[str, ...] | None:
@@ -209,14 +256,3 @@ def _checked_thresholds(warn_at: object) -> tuple[float, ...]:
         wanted = f"up to {_MOST_THRESHOLDS} shares above 0 and at most 1, such as (0.5, 0.8)"
         raise ValueError(f"Budget.warn_at must be {wanted}, not {warn_at!r:.80}")
     return tuple(shares)
-
-
-def _zone(name: str) -> tzinfo:
-    if name == "UTC":
-        return UTC
-    from zoneinfo import ZoneInfo
-
-    try:
-        return ZoneInfo(name)
-    except (KeyError, ValueError, TypeError, OSError):
-        raise ValueError(f"Budget.timezone must be an IANA name, such as 'Europe/Paris', not {name!r}") from None

@@ -39,7 +39,7 @@ class Cap(Struct, frozen=True):
     window: Window | None = None
     key: str | None = None
     broken: str | None = None
-    """The error of a budget's amount function."""
+    """Which of a budget's functions failed, and how."""
     is_stored: bool = False
     """Whether its limit comes from the store."""
     lacks: tuple[str, ...] = ()
@@ -55,7 +55,7 @@ def describe(unit: int, amount: int) -> str:
 
 def no_room(cap: Cap, spent: int, needed: int, can_lower: bool = True) -> Stop:
     if cap.broken:
-        return _stop(cap, spent, f"the amount function of {_name(cap)} failed with {cap.broken}. Mend that function")
+        return _stop(cap, spent, f"the {cap.broken}, in {_name(cap)}. Mend that function")
     smallest = max(1, spent + needed)
     if cap.unit == USD:
         smallest = ceil(smallest / 1000) * 1000  # what is printed must fit too

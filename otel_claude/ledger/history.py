@@ -1,6 +1,7 @@
 """What was spent, by labels and model: the entries that calls add, and the sums that `spend` reads.
 
-A row's key is its labels as a JSON object. Each entry is added to its UTC day and to its minute.
+A row's key is its labels as a JSON object. Each entry is added to its UTC day and to its minute. `zones.py` tells how
+those give the days of other zones.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta, tzinfo
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -18,12 +19,17 @@ from msgspec import Struct
 from ..formats.prompt import ONE_HOUR
 from ..pricing import NANO
 from ..pricing.cost import LIST, Bill
-from ..times import unix_time
-from .labels import COLUMNS, OF_HISTORY, Key, Keys, as_json, checked_name
+from ..times import is_age, unix_time
+from .labels import COLUMNS, OF_HISTORY, PROVIDER, Key, Keys, as_json, checked_name
 from .stores.base import DAY, HISTORY_KEPT_SECONDS, HOUR, MINUTE, Entry, Store, Sums
+from .zones import PART, Zones, day_at, midnight, zone_named
 
 When = datetime | date | timedelta | str
 Row = dict[str, Any]
+
+_NAMES = ("tenant", "agent", "provider", *OF_HISTORY)
+_LABELS_KNOWN_DAYS = 31
+_LAST_MOMENT = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
 
 
 def members(keys: Keys) -> str:
@@ -64,28 +70,85 @@ class Paid(Struct, frozen=True):
 
 
 class Period(NamedTuple):
-    """A run of whole minutes or whole UTC days."""
+    """A run of whole minutes, or of whole days."""
 
     start: int
     end: int
     step: int
+    zone: tzinfo = UTC
+    """That of the column `day`."""
 
 
-def period(since: When | None, until: When | None) -> Period:
-    """The shortest that covers the times asked for. By default, the month that `until` ends, or this one."""
-    now = time.time()
-    end = now + MINUTE if until is None else _unix("until", until)  # another host's clock may be ahead
+def period(since: When | None, until: When | None, timezone: str | None = None, kept: Zones | None = None) -> Period:
+    """By default, the month that `until` ends, or this one. An age is rounded outwards, and nothing else is."""
+    now, kept = time.time(), kept or Zones()
+    zone = _zone_of(timezone, (since, until), kept)
+    # Another host's clock may be ahead.
+    end = now + MINUTE if until is None else _moment("until", until, zone, kept)
     if since is None:
-        start = _unix(
-            "since", datetime.fromtimestamp(now if until is None else max(0, end - 1), UTC).date().replace(day=1)
-        )
-    elif (start := _unix("since", since)) > end:
+        start: float = midnight(day_at(now if until is None else end - 1, zone).replace(day=1), zone)
+    else:
+        start = _moment("since", since, zone, kept)
+    if start > end:
+        raise ValueError("since must not be in the future" if until is None else "since must not be later than until")
+    if start >= now - HOUR - MINUTE and (_is_age(since) or _is_age(until)):
+        return Period(int(start // MINUTE * MINUTE), int(-(-end // MINUTE) * MINUTE), MINUTE, zone)
+    if _is_age(since):
+        start = midnight(day_at(start, zone), zone)
+    if _is_age(until):
+        end = midnight(day_at(end - 1, zone) + timedelta(days=1), zone)
+    elif until is None:
+        end = -(-end // DAY) * DAY
+    return Period(int(start), int(end), DAY, zone)
+
+
+def _zone_of(timezone: str | None, ends: Iterable[When | None], kept: Zones) -> tzinfo:
+    """The one that is asked for, or else that of a datetime, or else UTC."""
+    if timezone is None:
+        own = (str(end.tzinfo) for end in ends if isinstance(end, datetime))
+        timezone = next((name for name in own if name in kept.names), "UTC")
+    zone = zone_named("timezone", timezone)
+    if zone is not UTC and timezone not in kept.names:
         raise ValueError(
-            "since must not be later than until" if until is not None else "since must not be in the future"
+            f"history keeps days in {_listed(kept)}, and not in {timezone}."
+            f" To keep them from now on, set instrument(timezones=[{timezone!r}])"
         )
-    is_whole_days = start % DAY == 0 and (until is None or end % DAY == 0)
-    step = MINUTE if start >= now - HOUR - MINUTE and not is_whole_days else DAY
-    return Period(int(start // step * step), int(-(-end // step) * step), step)
+    return zone
+
+
+def _is_age(when: When | None) -> bool:
+    return isinstance(when, timedelta) or (isinstance(when, str) and is_age(when))
+
+
+def _moment(name: str, when: When, zone: tzinfo, kept: Zones) -> float:
+    moment = min(max(0, as_unix(name, when, zone)), _LAST_MOMENT)
+    if not _is_age(when) and not kept.has_midnight(moment):
+        raise ValueError(
+            f"{name} must be a midnight in {_listed(kept)}, where history keeps days, and {when} is none."
+            " Give a date, or an age such as '10m'. For the days of another zone, set instrument(timezones=)"
+        )
+    return moment
+
+
+def as_unix(name: str, when: When, zone: tzinfo = UTC) -> float:
+    if isinstance(when, str):
+        try:
+            return unix_time(when, zone)
+        except ValueError as error:
+            raise ValueError(f"{name} {error}") from None
+    if isinstance(when, timedelta):
+        return time.time() - abs(when.total_seconds())
+    if isinstance(when, datetime):
+        return when.replace(tzinfo=when.tzinfo or zone).timestamp()
+    if isinstance(when, date):
+        return midnight(when, zone)
+    raise TypeError(
+        f"{name} must be a date, a datetime, a timedelta or text such as '10m', not a {type(when).__name__}"
+    )
+
+
+def _listed(kept: Zones) -> str:
+    return " or ".join(["UTC", *sorted(kept.names)])
 
 
 def checked_by(by: str | Iterable[str]) -> tuple[str, ...]:
@@ -97,24 +160,50 @@ def checked_by(by: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name if name in OF_HISTORY else checked_name("by", name) for name in names))
 
 
+def check_labels(store: Store, found: Sequence[Row], names: Iterable[str]) -> None:
+    """A mistyped name would give a column of `None`. A label that is only idle in this period is no mistake."""
+    unseen = [name for name in names if found and name not in _NAMES and all(row[name] is None for row in found)]
+    today = int(time.time()) // DAY * DAY
+    for start in range(today, today - _LABELS_KNOWN_DAYS * DAY, -DAY):
+        if unseen:
+            keys = "".join([key for key, _ in store.history(DAY, start)])
+            unseen = [name for name in unseen if f'"{name}":' not in keys]
+    if unseen:
+        raise ValueError(
+            f"by: no call in this period or the last {_LABELS_KNOWN_DAYS} days has the label {unseen[0]!r}."
+            f" History has {', '.join(_NAMES)} and the labels that you give to run()"
+        )
+
+
 def rows(store: Store, when: Period, by: Sequence[str]) -> list[Row]:
     """The largest first."""
     names = [name for name in by if name != "day"]
 
     @cache
-    def group_of(key: str) -> tuple[str | None, ...]:
+    def read(key: str) -> tuple[tuple[int, int], tuple[str | None, ...]]:
         labels = json.loads(key)
         labels.setdefault("service_tier", None if "fee" in labels else "standard")
-        return tuple(map(labels.get, names))
+        labels.setdefault("provider", labels.get(PROVIDER))
+        return tuple(labels.get(PART, (0, DAY))), tuple(map(labels.get, names))
 
     parts: defaultdict[str | None, defaultdict[Any, list[Sequence[int]]]] = defaultdict(lambda: defaultdict(list))
-    for start, found in _periods(store, when):
-        groups = parts[datetime.fromtimestamp(start, UTC).date().isoformat() if "day" in by else None]
+
+    @cache
+    def groups_of(start: int, length: int, part: tuple[int, int]) -> defaultdict[Any, list[Sequence[int]]] | None:
+        first, last = part if length == DAY else (0, length)
+        day = _day_in(when, start + first, start + last)
+        if day is None:
+            return None
+        return parts[day.isoformat() if "day" in by else None]
+
+    for start, length, found in _periods(store, when):
         for key, sums in found:
-            same = groups[group_of(key)]
-            same.append(sums)
-            if len(same) > 8:  # so that memory follows the answer, and not the length of the period
-                same[:] = [_total(same)]
+            part, group = read(key)
+            if (groups := groups_of(start, length, part)) is not None:
+                same = groups[group]
+                same.append(sums)
+                if len(same) > 8:  # so that memory follows the answer, and not the length of the period
+                    same[:] = [_total(same)]
     columns, at, answer = (*by, *COLUMNS), by.index("day") if "day" in by else None, []
     for day, groups in sorted(parts.items(), key=lambda pair: pair[0] or ""):
         for group, same in groups.items():
@@ -129,28 +218,30 @@ def _total(parts: list[Sequence[int]]) -> Sequence[int]:
     return tuple(map(sum, zip(*parts, strict=True)))
 
 
-def _periods(store: Store, when: Period) -> Iterator[tuple[int, Sequence[tuple[str, Sequence[int]]]]]:
+def _day_in(when: Period, start: int, end: int) -> date | None:
+    """The day of a row that covers these times, or `None` if it is outside the period.
+
+    Only a row that was written without the zone can have a midnight within it. Inside the period that moves no money
+    between invoices, so the row goes to the day that has most of it.
+    """
+    end = max(start + 1, min(end, int(time.time()) + MINUTE))
+    if end <= when.start or start >= when.end:
+        return None
+    if start < when.start or end > when.end:
+        cut = datetime.fromtimestamp(when.start if start < when.start else when.end, UTC)
+        raise ValueError(
+            f"some spending on {cut:%Y-%m-%d} was written by a process that did not keep this time zone, so it cannot"
+            f" be divided at {cut:%H:%M} UTC. End the one period, and begin the next, at {cut:%Y-%m-%d}T00:00Z"
+        )
+    return day_at((start + end) // 2, when.zone)
+
+
+def _periods(store: Store, when: Period) -> Iterator[tuple[int, int, Sequence[tuple[str, Sequence[int]]]]]:
+    """The start, the length and the rows of each that may matter."""
     now, step = int(time.time()), when.step
-    first = max(when.start, (now - HISTORY_KEPT_SECONDS[step]) // step * step + step)
+    first = max(when.start // step * step, (now - HISTORY_KEPT_SECONDS[step]) // step * step + step)
     for start in range(first, min(when.end, now + step), step):
-        yield start, store.history(step, start)
+        yield start, step, store.history(step, start)
     for lapsed in store.lapsed():
-        if first <= lapsed.at < when.end:
-            yield lapsed.at, [(lapsed.key, lapsed.sums)]
-
-
-def _unix(name: str, when: When) -> float:
-    if isinstance(when, str):
-        try:
-            return unix_time(when)
-        except ValueError as error:
-            raise ValueError(f"{name} {error}") from None
-    if isinstance(when, timedelta):
-        return time.time() - abs(when.total_seconds())
-    if isinstance(when, datetime):
-        return when.replace(tzinfo=when.tzinfo or UTC).timestamp()
-    if isinstance(when, date):
-        return datetime(when.year, when.month, when.day, tzinfo=UTC).timestamp()
-    raise TypeError(
-        f"{name} must be a date, a datetime, a timedelta or text such as '10m', not a {type(when).__name__}"
-    )
+        if lapsed.at >= first:
+            yield lapsed.at, 1, [(lapsed.key, lapsed.sums)]

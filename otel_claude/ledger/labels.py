@@ -17,6 +17,8 @@ LONGEST_VALUE = 200
 BUILT_IN = ("tenant", "session", "agent")
 OF_HISTORY = ("model", "service_tier", "fee", "day")
 """What history adds to a call's labels."""
+PROVIDER = "@provider"
+"""Who bills a call. `spend` calls it `provider`, but a label of that name, which users may have, comes first."""
 COLUMNS = (
     *("usd", "estimated_usd", "calls", "uncached_input_tokens", "cache_read_input_tokens"),
     *("cache_creation_5m_input_tokens", "cache_creation_1h_input_tokens", "output_tokens", "web_search_requests"),

@@ -41,6 +41,7 @@ from .stores.base import (
     StoreError,
     StoreUnfit,
 )
+from .zones import Zones
 
 LEASE_SECONDS = 60.0
 _RENEWALS_A_LEASE = 4
@@ -56,6 +57,7 @@ class Ledger:
         self.url = url
         self.store = open_store(url)
         self.controls = KnownControls()
+        self.zones = Zones()
         self.on_charged: Callable[[Claim, Level], object] = lambda claim, level: None
         self.on_first_mark: Callable[[Mark], object] = lambda mark: None
         """Called, in one process only, for a mark that is the first of its kind."""
@@ -98,6 +100,15 @@ class Ledger:
         except StoreError as error:
             self._went_down(error)
 
+    def keep_zones(self, names: Iterable[str]) -> None:
+        """Have history keep their days too. If the store is down, it hears of them when it is back."""
+        self.zones = Zones(self.zones.names.union(names))
+        if not self.down:
+            try:
+                self.zones = self.zones.shared_with(self.store)
+            except StoreError as error:
+                self._went_down(error)
+
     def new_id(self, grows: bool, *, for_batch: bool = False) -> str:
         return f"{GROWING if grows else BATCH if for_batch else ''}{self._writer}.{next(self._ids)}"
 
@@ -139,6 +150,8 @@ class Ledger:
 
     def charge(self, hold: str, claims: list[Claim], entries: Sequence[Entry] = ()) -> None:
         """Queue a hold's real cost, or with an empty ID, a cost that had no hold. No I/O: `write` does that."""
+        if self.zones.names:
+            entries = [self.zones.placed(entry) for entry in entries]
         with self._lock:
             unsettled.add(self)
             self._local.close(hold)
@@ -156,6 +169,7 @@ class Ledger:
 
     def hand_over(self, batch: batches.Batch) -> None:
         """Queue leaving a batch's open hold to the store."""
+        batch = replace(batch, labels=self.zones.member(batch.created) + batch.labels)
         with self._lock:
             unsettled.add(self)
             self._outbox.batches[batch.id] = batch
@@ -383,6 +397,7 @@ class Ledger:
         has_more = self.store.check()
         self._check_at = 0 if has_more else time.monotonic() + _CHECK_SECONDS
         self.controls.pauses = Pauses.read(self.store)
+        self.zones = self.zones.shared_with(self.store)
         if self.store.blocks:
             backlog.replay(self.url, self.store)
 

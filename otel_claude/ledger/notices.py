@@ -20,7 +20,7 @@ from .budgets import Balance, Budget, Window, balance_of
 from .caps import describe
 from .controls import stored_limit
 from .ledger import Ledger
-from .stores.base import REFUSED, Account, Claim, Level, Mark
+from .stores.base import HOUR, MINUTE, REFUSED, Account, Claim, Level, Mark, StoreError
 from .units import UNITS, UNLIMITED
 from .webhook import Webhook, webhooks
 
@@ -48,8 +48,9 @@ class Notices:
     ) -> None:
         self._budgets, self._ledger, self._callback, self._webhook = budgets, ledger, callback, webhook
         self._lowest = min((share for budget in budgets.values() for share in budget.warn_at), default=None)
-        self._marked: dict[tuple[Account, float], int] = {}
-        """The limit at which each was marked, which saves asking the store after every later call."""
+        self._lines: dict[tuple[Account, float], tuple[int, int]] = {}
+        """A limit, and the spending at which its notice is due. That saves asking the store after every call."""
+        self._throttled: dict[tuple[str, str, str], float] = {}
 
     def review(self, claim: Claim, level: Level) -> None:
         """After a charge. The limit may have been changed since its call was held."""
@@ -60,15 +61,45 @@ class Notices:
             return
         budget = self._budgets.get(Window.named(account.group).budget)
         for share in budget.warn_at if budget else ():
-            line = round(share * limit)
-            has_just_passed = level.spent - claim.amount < line  # as it can again, after a reset
-            if level.spent >= line and (has_just_passed or self._marked.get((account, share)) != limit):
-                if len(self._marked) >= _MOST_REMEMBERED:
-                    self._marked = {}
-                self._marked[account, share] = limit
+            if level.spent < round(share * limit):
+                continue
+            if len(self._lines) >= _MOST_REMEMBERED:
+                self._lines = {}
+            known_limit, line = self._lines.get((account, share), (0, 0))
+            has_just_passed = level.spent - claim.amount < round(share * limit)  # as it can again, after a reset
+            if has_just_passed or known_limit != limit:
+                try:
+                    line = self._line(account, share, limit)
+                except StoreError:  # the next charge will look again
+                    return
+            if level.spent >= line:
                 self._ledger.mark(Mark(account, repr(share), limit))
+                line = UNLIMITED
+            self._lines[account, share] = limit, line
+
+    def _line(self, account: Account, share: float, limit: int) -> int:
+        """Where a budget never resets, a raised limit is a top-up, and the share is of the new money."""
+        before = None if account.expires else self._ledger.store.marked(account, repr(share))
+        if before is None or before >= limit:
+            before = 0
+        return before + round(share * (limit - before))
+
+    def _is_repeat(self, mark: Mark) -> bool:
+        """A busy key would earn a throttle's notices every minute."""
+        window, now = Window.named(mark.account.group), time.time()
+        if window.end != window.start + MINUTE:
+            return False
+        if len(self._throttled) >= _MOST_REMEMBERED:
+            self._throttled = {}
+        which = window.budget, mark.account.key, mark.name
+        if now < self._throttled.get(which, 0):
+            return True
+        self._throttled[which] = now + HOUR
+        return False
 
     def send(self, mark: Mark) -> None:
+        if self._is_repeat(mark):
+            return
         notice = _notice(mark, self._ledger.own_level(mark.account))
         log.warning("%s", notice.text)
         if self._callback is not None:  # on a thread of its own, since it may hang

@@ -27,7 +27,9 @@ class Outbox:
         self.marks: dict[tuple[Account, str], Mark] = {}
         self.batches: dict[str, Batch] = {}
         self.results: dict[str, BatchResults] = {}
-        self.last_added = self.last_written = self._last_sent = 0
+        self.last_added = self.last_written = 0
+        self._last_fixed = 0
+        """No charge up to this one may be merged."""
         self._merge_at = _FEWEST_TO_MERGE
 
     @property
@@ -37,7 +39,10 @@ class Outbox:
     def add(self, hold: str, claims: list[Claim], entries: Sequence[Entry] = ()) -> None:
         self._append(hold, claims, list(entries))
         for claim in claims:
-            self.owed[claim.account] += claim.amount
+            if claim.amount < 0:  # a refund stops at zero, so it counts only once written, and keeps its place
+                self._last_fixed = self.last_added
+            else:
+                self.owed[claim.account] += claim.amount
 
     def add_mark(self, mark: Mark) -> None:
         earlier = self.marks.get((mark.account, mark.name))
@@ -46,14 +51,14 @@ class Outbox:
     def to_send(self, most: int | None = MOST_AT_ONCE) -> list[Charge]:
         charges = list(itertools.islice(self.charges, most))
         if charges:
-            self._last_sent = max(self._last_sent, charges[-1].number)
+            self._last_fixed = max(self._last_fixed, charges[-1].number)
         return charges
 
     def confirm(self, charges: list[Charge]) -> None:
         for charge in charges:
             self.last_written = self.charges.popleft().number
             for claim in charge.claims:
-                self.owed[claim.account] -= claim.amount
+                self.owed[claim.account] -= max(0, claim.amount)
                 if not self.owed[claim.account]:
                     del self.owed[claim.account]
         self._merge_at = _FEWEST_TO_MERGE
@@ -67,7 +72,7 @@ class Outbox:
         oldest_minute = time.time() - HISTORY_KEPT_SECONDS[MINUTE]
         before, self.charges = self.charges, deque()
         for charge in before:
-            if charge.hold or charge.number <= self._last_sent:
+            if charge.hold or charge.number <= self._last_fixed:
                 self.charges.append(charge)
                 continue
             for claim in charge.claims:

@@ -29,7 +29,7 @@ def test_spend_as_a_table_csv_and_json(url, fake):
     text = command("spend", "--since", "10m", "--top", "1")
     assert re.search(rf"acme +{MODEL} +\$0.0300 +2 +10 +0 +0 +1,998\nTotal +\$0.0600 +4 ", re.sub(" +\n", "\n", text))
     assert "The largest 1 rows of 3" in text
-    assert "No call has the label 'tennant'" in command("spend", "--by", "tennant")
+    assert "has the label 'tennant'" in invoke("spend", "--by", "tennant").stderr
     assert json.loads(command("spend", "--json")) == otel_claude.spend()
     rows = list(csv.DictReader(io.StringIO(command("spend", "--by", "tenant, day", "--csv"))))
     assert list(rows[0]) == list(otel_claude.spend(by=("tenant", "day"))[0])

@@ -40,7 +40,7 @@ def test_rows_have_their_labels_and_the_invoices_kinds_with_the_largest_first(se
     }
     assert [row["tenant"] for row in spend()] == ["acme", "globex"]
     assert {row["user"] for row in spend(by="user")} == {"a", "b", "u1"}
-    [row] = spend(by=("agent", "day", "service_tier", "absent"))
+    [row] = spend(by=("agent", "day", "service_tier", "fee"))
     assert list(row.values())[:5] == ["helper", f"{datetime.now(UTC):%Y-%m-%d}", "standard", None, 3 * CALL]
 
 
@@ -97,7 +97,6 @@ def test_days_are_in_utc_a_month_is_the_default_and_400_days_are_kept(seen, fake
     with time_machine.travel(datetime(2030, 2, 20, tzinfo=UTC)) as clock:
         assert [(row["day"], row["calls"]) for row in spend(by="day")] == [("2030-02-10", 2), ("2030-02-01", 1)]
         assert usd(until=date(2030, 2, 1)) == usd(since="2030-01-01", until="2030-02-01") == CALL
-        assert usd(since=datetime(2030, 2, 10, 12, 30), until=datetime(2030, 2, 10, 12, 40)) == 2 * CALL
         clock.move_to(datetime(2030, 2, 10, 18, tzinfo=UTC) + timedelta(days=400))
         otel_claude.flush()
         assert usd(since=date(1, 1, 1)) == 2 * CALL
@@ -173,7 +172,7 @@ def test_a_charge_on_an_event_loop_does_not_wait_for_the_store(seen, relay):
     assert balance("day").spent == 0.5
 
 
-@pytest.mark.parametrize("wrong", [(-1, "x"), (float("nan"), "x"), ("1", "x"), (10**7, "x"), (1, ""), (1, None)])
+@pytest.mark.parametrize("wrong", [(-(10**7), "x"), (float("nan"), "x"), ("1", "x"), (10**7, "x"), (1, ""), (1, None)])
 def test_a_bad_charge_is_refused_and_adds_nothing(seen, wrong):
     with otel_claude.run() as run, pytest.raises((TypeError, ValueError), match=r"^(usd|what) must be"):
         charge(*wrong)

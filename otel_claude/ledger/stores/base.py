@@ -1,7 +1,7 @@
 """What a store must do. It keeps sums atomically; every decision about them is made elsewhere.
 
-Workers of release 0.1 may share the store. They know only its accounts, holds and writers, whose layout is format 1
-and must not change. Everything else is kept beside those, where they do not look.
+Workers of earlier releases may share the store, so the layout of format 1 must not change. Whatever is new is kept
+beside it, where they do not look.
 """
 
 from __future__ import annotations
@@ -155,11 +155,14 @@ class Store(Protocol):
     def settle(self, writer: str, charges: Sequence[Charge]) -> list[Level]:
         """Swap each hold, live, lapsed or absent, for its cost, and return a level for each claim.
 
-        A charge that the writer has sent before is not applied again.
+        A charge that the writer has sent before is not applied again. A refund takes no account below zero.
         """
 
     def mark(self, marks: Sequence[Mark]) -> list[bool]:
         """For each, whether it is the first of its name on that account, or the limit has risen since the last."""
+
+    def marked(self, account: Account, name: str) -> int | None:
+        """The limit at the last mark of that name, if there was one."""
 
     def read(self, account: Account) -> Level: ...
 

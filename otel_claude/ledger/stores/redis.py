@@ -39,6 +39,7 @@ from .redis_url import connector
 T = TypeVar("T")
 
 _PAGE = 250
+_MOST_KEYS = 3000  # ElastiCache Serverless refuses a command with more than 3,999 arguments
 # One hash tag for all: a hold on several budgets is one script, so on Redis Cluster they must share a slot.
 _PREFIX = f"{{otel-claude}}:{FORMAT}:"
 _GROUPS, _CONTROLS, _ESTIMATES, _LAPSES = (_PREFIX + name for name in ("groups", "controls", "estimates", "lapses"))
@@ -92,11 +93,15 @@ class RedisStore:
         return answer["granted"], _levels(answer["levels"])
 
     def renew(self, leases: Sequence[Lease], seconds: float) -> None:
-        for page in _pages(leases):
+        for page in _pages(leases, lambda lease: 3 * len(lease.claims)):
             keys = _Keys()
             self._run("renew", keys, leases=[keys.lease(lease) for lease in page], seconds=seconds)
 
     def settle(self, writer: str, charges: Sequence[Charge]) -> list[Level]:
+        pages = _pages(charges, lambda charge: 3 * len(charge.claims) + 2 * len(charge.entries))
+        return [level for page in pages for level in self._settle(writer, page)]
+
+    def _settle(self, writer: str, charges: Sequence[Charge]) -> list[Level]:
         keys = _Keys()
         described = [
             {
@@ -114,6 +119,16 @@ class RedisStore:
         keys = _Keys()
         described = [keys.account(m.account, limit=m.limit, times=m.times) | {"name": m.name} for m in marks]
         return list(self._run("mark", keys, marks=described))
+
+    def marked(self, account: Account, name: str) -> int | None:
+        limit = self._ask(lambda client: client.hget(f"{_PREFIX}sums:{account.group}:{account.key}", f"mark:{name}"))
+        return None if limit is None else int(limit)
+
+    def eviction_policy(self) -> str | None:
+        """`None` if the server does not say."""
+        info = self._ask(lambda client: client.info("memory"))
+        policy: str | None = info.get("maxmemory_policy")
+        return policy
 
     def read(self, account: Account) -> Level:
         return self._read([account])[0]
@@ -219,8 +234,9 @@ def _levels(rows: list[dict[str, Any]]) -> list[Level]:
     return [Level(**{name: int(value) for name, value in row.items()}) for row in rows]
 
 
-def _pages(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    return (items[start : start + _PAGE] for start in range(0, len(items), _PAGE))
+def _pages(items: Sequence[T], keys_of: Callable[[T], int] = lambda item: 3) -> Iterator[Sequence[T]]:
+    size = max(1, min(_PAGE, _MOST_KEYS // max([1, *map(keys_of, items)])))
+    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 @cache

@@ -71,6 +71,11 @@ class SqliteStore:
     def mark(self, marks: Sequence[Mark]) -> list[bool]:
         return self._calls.write(lambda database: [_mark(database, mark) for mark in marks])
 
+    def marked(self, account: Account, name: str) -> int | None:
+        query = f"SELECT cap FROM marks WHERE {_ONE} AND name = ?"
+        rows = self._calls.read(_rows, query, (account.group, account.key, name))
+        return int(rows[0][0]) if rows else None
+
     def read(self, account: Account) -> Level:
         return self._calls.read(_read, account)
 
@@ -137,7 +142,7 @@ def _without(database: Database, account: Account, hold: str, now: float) -> _Re
         return _without(database, account, hold, now)
     if deadline is not None:
         return _Rest(spent, held - (own or 0), estimated, own)
-    return _Rest(spent - (own or 0), held, estimated - (own or 0), own)
+    return _Rest(max(0, spent - (own or 0)), held, estimated - (own or 0), own)
 
 
 def _lapse(database: Database, account: Account, now: float) -> None:
@@ -211,7 +216,7 @@ def _settle(database: Database, writer: str, charges: Sequence[Charge]) -> list[
             account = claim.account
             at = _without(database, account, charge.hold if is_new else "", now)
             if is_new:
-                at.spent += claim.amount
+                at.spent = max(0, at.spent + claim.amount)
                 _save(database, claim, at)
                 if at.own is not None:
                     where = (account.group, account.key, charge.hold)

@@ -70,6 +70,11 @@ local function detail(account, found)
   return found
 end
 
+-- A refund may have taken off part of what is now taken back, or be more than was spent.
+local function add_to_spent(sums, amount)
+  if redis.call('HINCRBY', sums, 'spent', amount) < 0 then redis.call('HSET', sums, 'spent', 0) end
+end
+
 -- Takes a hold, live or lapsed, off an account. Returns its amount, or false if it was not there.
 local function release(account, id)
   local sums, deadlines = keys_of(account)
@@ -79,7 +84,7 @@ local function release(account, id)
     redis.call('HINCRBY', sums, 'held', minus(amount))
     tally(account, id, -1, minus(amount))
   else
-    redis.call('HINCRBY', sums, 'spent', minus(amount))
+    add_to_spent(sums, minus(amount))
     redis.call('HINCRBY', sums, 'estimated', minus(amount))
   end
   redis.call('HDEL', sums, 'hold:' .. id)

@@ -15,7 +15,8 @@ for _, charge in ipairs(job.charges) do
   for _, claim in ipairs(charge.claims) do
     if is_new then
       release(claim, charge.hold)
-      redis.call('HINCRBY', (keys_of(claim)), 'spent', claim.amount)
+      if claim.amount:sub(1, 1) == '-' then level(claim) end  -- a refund comes off lapsed holds too
+      add_to_spent((keys_of(claim)), claim.amount)
     end
     levels[#levels + 1] = level(claim)
     if is_new then enlist(claim, levels[#levels].spent) end
