@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ..engine.inputs import ANTHROPIC, BEDROCK, VERTEX, Endpoint
+from ..engine.inputs import ANTHROPIC, BEDROCK, SUBSCRIPTION, VERTEX, Endpoint
 from ..engine.setup import installed
 from ..faults import log_once, report_fault
 from ..formats import apis
@@ -112,6 +112,7 @@ class WireEndpoint(Endpoint):
     messages: Sequence[Any] = ()
     """As the caller wrote them."""
     credential: int | None = None
+    is_subscription: bool = False
 
     def server(self) -> tuple[str, int]:
         return self.host, self.port
@@ -122,6 +123,10 @@ class WireEndpoint(Endpoint):
     def sign_in(self, key: str) -> None:
         """`key` is an API key or an Authorization header, of which only a hash is kept."""
         self.credential = hash(key.partition("/")[0] if key.startswith("AWS4") else key)  # a signature is new each time
+        self.is_subscription = key.startswith("Bearer sk-ant-oat")
+
+    def billed_by(self) -> str:
+        return SUBSCRIPTION if self.is_subscription else Endpoint.billed_by(self)
 
     def stopped(self, error: LimitExceeded) -> None:
         error.messages = list(self.messages)

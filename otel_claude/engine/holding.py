@@ -9,6 +9,7 @@ from ..formats.prompt import Prompt
 from ..formats.reply import Reply
 from ..formats.request import Request
 from ..ledger.admission import Admission, Applicant
+from ..ledger.labels import PROVIDER
 from ..ledger.sizing import SMALLEST_SHARE, Kind, Need
 from ..ledger.units import Amounts
 from ..pricing.cost import quote
@@ -55,7 +56,8 @@ def admission(turn: Turn, model: str, need: Need, least: Amounts, delivery: Deli
     if not caps and setup.accounts is None:
         return None
     patience = stops.seconds_left(turn, min(setup.max_wait, delivery.timeout or setup.max_wait))
+    keys = run.keys | {PROVIDER: turn.endpoint.billed_by()}
     applicant = Applicant(
-        caps, run.keys, model, run.started_at, patience, origin.open_streams, origin.event_loop, delivery.is_async
+        caps, keys, model, run.started_at, patience, origin.open_streams, origin.event_loop, delivery.is_async
     )
     return Admission(applicant, need, setup.accounts)

@@ -13,6 +13,9 @@ from ..runs.state import Caller, RunState, ToolCall
 from ..stop import LimitExceeded
 
 ANTHROPIC, BEDROCK, VERTEX = "anthropic", "aws.bedrock", "gcp.vertex_ai"
+SUBSCRIPTION = "subscription"
+_ANTHROPICS_HOSTS = ("", "api.anthropic.com", "localhost", "127.0.0.1", "::1", "fake-claude.invalid")
+"""A proxy on this machine is taken to pass calls on under the user's own key."""
 
 
 class Origin(Struct, frozen=True):
@@ -40,6 +43,13 @@ class Endpoint(Struct):
     def account(self) -> Hashable:
         """Equal for calls that share a prompt cache, as by their key and host. `None` trusts no cache."""
         return None
+
+    def billed_by(self) -> str:
+        """History's `provider`: Anthropic, a cloud, a subscription, or else the relay's host."""
+        if self.provider != ANTHROPIC:
+            return self.provider
+        host = self.server()[0]
+        return ANTHROPIC if host in _ANTHROPICS_HOSTS else host
 
     def is_routed(self) -> bool:
         """Whether the request's model name may stand for another vendor's model, so that the reply decides."""

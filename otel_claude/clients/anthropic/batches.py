@@ -15,10 +15,12 @@ from ...engine.batches import BatchHold, ResultsWatch, hold_batch
 from ...engine.setup import installed
 from ...faults import contained
 from ...integrations import is_on
+from ...ledger.labels import PROVIDER
 from ...offload import finished, in_background
 from ..errors import is_gateways_timeout, may_be_billed
 from ..responses import decoder_for
 from ..tap import tap
+from .endpoint import ClientEndpoint
 from .http import http
 from .options import body_of
 
@@ -33,9 +35,9 @@ class _Created(msgspec.Struct):
     id: str
 
 
-def attempt(send: Callable[[], Exchange], options: Any) -> Exchange:
+def attempt(send: Callable[[], Exchange], client: Any, options: Any) -> Exchange:
     """Any attempt that is not a Messages call."""
-    if (take_hold := _holder(options)) is None or (hold := take_hold()) is None:
+    if (take_hold := _holder(client, options)) is None or (hold := take_hold()) is None:
         exchange = send()
         _watch_results(options, exchange[0], is_async=False)
         return exchange
@@ -50,8 +52,8 @@ def attempt(send: Callable[[], Exchange], options: Any) -> Exchange:
     return exchange
 
 
-async def async_attempt(send: Callable[[], Awaitable[Exchange]], options: Any) -> Exchange:
-    if (take_hold := _holder(options)) is None or (hold := await _off_loop(take_hold)) is None:
+async def async_attempt(send: Callable[[], Awaitable[Exchange]], client: Any, options: Any) -> Exchange:
+    if (take_hold := _holder(client, options)) is None or (hold := await _off_loop(take_hold)) is None:
         exchange = await send()
         if (watch := _watch_results(options, exchange[0], is_async=True)) and watch.written is not None:
             await finished(watch.written)
@@ -67,14 +69,15 @@ async def async_attempt(send: Callable[[], Awaitable[Exchange]], options: Any) -
     return exchange
 
 
-def _holder(options: Any) -> Callable[[], BatchHold | None] | None:
+def _holder(client: Any, options: Any) -> Callable[[], BatchHold | None] | None:
     setup = installed.active
     if setup is None or setup.accounts is None or not is_on("anthropic"):
         return None
     if options.method.lower() != "post" or not _CREATION.search(str(options.url)):
         return None
     run = origin().run
-    return partial(hold_batch, setup, setup.accounts, run.keys if run else {}, body_of(options))
+    keys = (run.keys if run else {}) | {PROVIDER: ClientEndpoint.of(client, options).billed_by()}
+    return partial(hold_batch, setup, setup.accounts, keys, body_of(options))
 
 
 async def _off_loop(take_hold: Callable[[], BatchHold | None]) -> BatchHold | None:

@@ -48,7 +48,7 @@ async def async_request(original: Function, client: Any, args: Args, kwargs: Kwa
 def attempt(original: Function, client: Any, args: Args, kwargs: Kwargs) -> Any:
     send, options = partial(original, *args, **kwargs), args[0] if args else kwargs["options"]
     if not is_messages(options):
-        return batches.attempt(send, options)
+        return batches.attempt(send, client, options)
     sender, around = _sender(send, client, options, is_async=False)
     with around:
         return send() if sender is None else sender.send()
@@ -57,7 +57,7 @@ def attempt(original: Function, client: Any, args: Args, kwargs: Kwargs) -> Any:
 async def async_attempt(original: Function, client: Any, args: Args, kwargs: Kwargs) -> Any:
     send, options = partial(original, *args, **kwargs), args[0] if args else kwargs["options"]
     if not is_messages(options):
-        return await batches.async_attempt(send, options)
+        return await batches.async_attempt(send, client, options)
     sender, around = _sender(send, client, options, is_async=True)
     with around:
         return await (send() if sender is None else sender.async_send())
