@@ -197,7 +197,7 @@ def _parser(hint: Any) -> Parser | None:
         return _boolean
     if int in choices or float in choices:
         return _number
-    if str in choices or Literal in map(get_origin, choices):
+    if str in choices or any(get_origin(choice) is Literal for choice in choices):
         return str
     return None
 
