@@ -22,19 +22,25 @@ def count_tokens(value: object) -> int:
     return max(1, len(text.encode(errors="replace")) // BYTES_A_TOKEN) + images * _TOKENS_AN_IMAGE
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Pace:
-    """When each token of a reply is written, on the monotonic clock. Without a speed, all are there at the start."""
+    """When each token of a reply is written, on the monotonic clock. Without a speed, that is when it is sent."""
 
     start: float
     tokens_per_second: float | None
+    sent: float = 0
+
+    def send(self, tokens: float) -> float:
+        """The next event shows that many. Returns when it is due."""
+        self.sent = tokens
+        return self.time_of(tokens)
 
     def time_of(self, tokens: float) -> float:
         return self.start + (tokens / self.tokens_per_second if self.tokens_per_second else 0)
 
     def written_now(self, most: int) -> int:
         if self.tokens_per_second is None:
-            return most
+            return min(most, round(self.sent))
         return min(most, max(0, math.ceil((time.monotonic() - self.start) * self.tokens_per_second)))
 
 
@@ -53,7 +59,7 @@ class Bill:
             self._tokens += tokens
 
     def start(self, pace: Pace, path: str, message: Json) -> None:
-        """Bill this message by the clock, until `stop`."""
+        """Bill this message as it is written, until `stop`."""
         with self._lock:
             self._running[pace] = (path, message)
 

@@ -24,11 +24,11 @@ def events(message: Json, output: Output, pace: Pace) -> Iterator[Event]:
     start |= {"content": [], "usage": early | {"output_tokens": 1}}
     yield pace.start, {"type": "message_start", "message": start}
     if output.thinking_tokens:
-        yield from _hidden_thinking(message["content"][0], pace.start, pace.time_of(output.thinking_tokens))
+        yield from _hidden_thinking(message["content"][0], pace.start, pace.send(output.thinking_tokens))
     yield from _visible_blocks(message["content"], output, pace)
     late = {name: count for name, count in usage.items() if name.endswith("_tokens") or name not in early}
     delta = {name: message[name] for name in _FROM_DELTA if name in message}
-    end = pace.time_of(output.tokens)
+    end = pace.send(output.tokens)
     yield end, {"type": "message_delta", "delta": delta, "usage": late}
     yield end, {"type": "message_stop"}
 
@@ -54,7 +54,7 @@ def _visible_blocks(content: list[Json], output: Output, pace: Pace) -> Iterator
         kind = block.get("type", "")
         is_call = kind.endswith("tool_use")
         empty: Json = block | {"input": {}} if is_call else block | {kind: ""} if text else block
-        yield pace.time_of(tokens), {"type": "content_block_start", "index": index, "content_block": empty}
+        yield pace.send(tokens), {"type": "content_block_start", "index": index, "content_block": empty}
         for at in range(0, len(text) or is_call, size):
             piece = text[at : at + size]
             tokens += len(piece) * tokens_a_character
@@ -63,6 +63,6 @@ def _visible_blocks(content: list[Json], output: Output, pace: Pace) -> Iterator
                 if is_call
                 else {"type": f"{kind}_delta", kind: piece}
             )
-            yield pace.time_of(tokens), {"type": "content_block_delta", "index": index, "delta": delta}
+            yield pace.send(tokens), {"type": "content_block_delta", "index": index, "delta": delta}
         if output.unfinished_input is None or index < len(content) - 1:  # the API never closes a call that it cut
-            yield pace.time_of(tokens), {"type": "content_block_stop", "index": index}
+            yield pace.send(tokens), {"type": "content_block_stop", "index": index}

@@ -91,7 +91,7 @@ class FakeClaude:
 
     @property
     def usd(self) -> float:
-        """The bill. A reply is billed whole, read or not, unless it is a stream with a speed that is closed early."""
+        """The bill. A stream that is closed costs what had been written, except on Bedrock and Vertex."""
         return float(self._bill.total()[0])
 
     @property
@@ -220,7 +220,7 @@ class FakeClaude:
         message, output = self._write(reply, request)
         pace = billing.Pace(time.monotonic() + reply.delay, reply.tokens_per_second)
         is_stream = request.body.get("stream")
-        if is_stream and reply.tokens_per_second and not _CLOUD_PATH.search(request.path):
+        if is_stream and not _CLOUD_PATH.search(request.path):
             self._bill.start(pace, request.path, message)
         else:
             self._bill.add(request.path, message)

@@ -123,3 +123,11 @@ def test_a_speed_must_be_positive():
     for make in (Reply, FakeClaude):
         with pytest.raises(ValueError, match="tokens_per_second"):
             make(tokens_per_second=0)
+
+
+def test_a_stream_with_no_speed_is_billed_for_what_had_been_sent():
+    fake = FakeClaude(Reply("word " * 320, input_tokens=0, output_tokens=400))  # 100 deltas of 4 tokens
+    with fake.client().messages.create(**params(), stream=True) as stream:
+        for _ in range(2 + 10):
+            next(stream)
+    assert fake.tokens == 40
