@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable
 from functools import partial
 from types import FrameType
 from typing import Any
 
 from .. import hooks
-from ..context import origin
 from ..engine.attempt import Attempt
 from ..engine.inputs import Delivery
-from ..faults import contained
 from ..formats.apis import WholeReader
 from ..formats.encoding import Json
 from ..formats.stream import BodyReader
 from ..hooks import Args, Function, Hook, Kwargs
-from ..stop import LimitExceeded
-from . import responses, retries
+from . import responses
 from .errors import status_type
 from .sender import InTurn, Sender, begin_turn, is_sending
 from .wire import ENDINGS, WireCall, WireEndpoint, platform_of, recognise
@@ -38,7 +34,6 @@ def attach_httpx2() -> None:
 
 
 def _attach(library: str) -> None:
-    retries.forget()  # the limits may be new
     hooks.apply(
         [
             Hook(library, "Client.send", _send, ("request",), ("stream",)),
@@ -107,9 +102,8 @@ def _begin(original: Function, args: Args, kwargs: Kwargs, is_async: bool) -> Se
     call = recognise(request.url.path, getattr(request, "_content", None))  # a streamed upload has none
     if call is None:
         return None
-    identity, headers = _identity(request), dict(request.headers.items())
-    retries.refuse_if_stopped(identity)
-    if (turn := begin_turn(partial(HttpxEndpoint.of, call, request.url, headers, identity), call.body)) is None:
+    headers = dict(request.headers.items())
+    if (turn := begin_turn(partial(HttpxEndpoint.of, call, request.url, headers), call.body)) is None:
         return None
     is_signed = headers.get("authorization", "").startswith("AWS4") or not _BODY_SIGNATURES.isdisjoint(headers)
     delivery = Delivery(
@@ -127,28 +121,14 @@ def _begin(original: Function, args: Args, kwargs: Kwargs, is_async: bool) -> Se
     return HttpxSender(turn, call.body, delivery, call, request, partial(original, **options))
 
 
-@contained
-def _identity(request: Any) -> Hashable:
-    """A retry is the same bytes from the same place."""
-    place = origin()
-    return place.caller, place.run, hash(request.content)
-
-
 class HttpxEndpoint(WireEndpoint):
-    identity: Hashable = None
-    """Equal for a request and its retries."""
-
     @classmethod
-    def of(cls, call: WireCall, url: Any, headers: dict[str, str], identity: Hashable) -> HttpxEndpoint:
+    def of(cls, call: WireCall, url: Any, headers: dict[str, str]) -> HttpxEndpoint:
         port = url.port or (80 if url.scheme == "http" else 443)
-        endpoint = cls(*platform_of(call, url.host, url.path), url.host, port, call.sent["messages"], identity=identity)
+        endpoint = cls(*platform_of(call, url.host, url.path), url.host, port, call.sent["messages"])
         if key := next(filter(None, map(headers.get, _KEYS)), None):
             endpoint.sign_in(key)
         return endpoint
-
-    def stopped(self, error: LimitExceeded) -> None:
-        WireEndpoint.stopped(self, error)
-        retries.remember(self.identity, error)
 
 
 class HttpxSender(Sender):

@@ -8,6 +8,8 @@ adds nothing up.
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from ..formats import follow_up
@@ -20,8 +22,8 @@ from ..ledger.units import TOKENS, USD
 from ..runs import rules
 from ..runs.endings import Ending, Exchanges, Unfinished
 from ..runs.links import Links
-from ..runs.state import Loop
-from ..runs.tracker import IDLE_SECONDS, tracker
+from ..runs.state import Loop, RunState
+from ..runs.tracker import tracker
 from . import rounds, runs
 
 if TYPE_CHECKING:
@@ -44,6 +46,9 @@ def take_over(turn: Turn, body: Json, request: Request) -> None:
             turn.follows = ending
             _follow_up(turn, ending, sequel)
             break
+    else:
+        known = (hash((sequel.history, sequel.said)) for sequel in readings)
+        _carry_known(turn, chain(known, follow_up.earlier_replies(request.messages, transcript)))
     if not loop.turns and (unfinished := _links(turn).unfinished.get(_place(turn))) and unfinished.summaries:
         _resume_from_summary(turn, unfinished, body)
 
@@ -72,9 +77,13 @@ def _final_ending(turn: Turn, request: Request, reply: Reply, text: str) -> Endi
     else:
         said, history = follow_up.mark(text), turn.prompt.transcript.digest
         asked = _last_block(turn), turn.loop.exchanges.asked
-    keys = [(origin.run or origin.caller, history, said), (origin.run, origin.caller, said)]
+    if not turn.run.is_block:
+        with tracker.lock:
+            spent, key, usd = tracker.links.spent, hash((history, said)), turn.run.used[USD]
+            spent[key] = min(usd, spent.get(key, usd))  # strangers' conversations can be the same so far
+    keys = [(origin.run, history, said), (origin.run, origin.caller, said)]
     cut_tool = reply.uses[-1].name if reply.ends_in_tool_use else None
-    return Ending(keys, turn.loop, time.time_ns(), hash(text), asked, turn.opening, cut_tool)
+    return Ending(keys, turn.loop, time.time_ns(), hash(text), asked, turn.opening, history, cut_tool)
 
 
 def _remember(turn: Turn, ending: Ending) -> None:
@@ -103,10 +112,11 @@ def _note_summary(turn: Turn, text: str) -> None:
 
 def note_end(turn: Turn, now: int, is_cut: bool) -> None:
     """The program has its reply only now. A follow-up that got none may be sent again."""
-    for ending in (turn.ending, turn.follows):
-        if ending is not None:
-            ending.at = now
-    if turn.follows is not None and not is_cut:
+    if turn.ending is not None:
+        turn.ending.at = now
+    if turn.follows is not None and is_cut:
+        turn.follows.tried = turn.loop
+    elif turn.follows is not None:
         with tracker.lock:
             endings = _links(turn).endings
             for key in turn.follows.keys:
@@ -115,24 +125,23 @@ def note_end(turn: Turn, now: int, is_cut: bool) -> None:
 
 
 def _ending_before(turn: Turn, sequel: Sequel) -> Ending | None:
-    """By the whole history; or, where the program trims that, the caller's last with this reply.
-
-    In a block any task may carry on, as the nodes of a graph do.
-    """
+    """By the whole history; or, where the program trims that, the caller's last with this reply."""
     origin, endings = turn.origin, _links(turn).endings
     with tracker.lock:
-        ending = endings.get((origin.run or origin.caller, sequel.history, sequel.said))
-        if ending is None:
-            ending = endings.get((origin.run, origin.caller, sequel.said))
-            if ending is None or not _is_no_coincidence(turn, ending, sequel):
-                return None
-    return ending if turn.started_at - ending.at < IDLE_SECONDS * 1e9 else None
+        own = endings.get((origin.run, origin.caller, sequel.said))
+        if own is not None and own.round is None and own.history == sequel.history:
+            return own
+        if (anyones := endings.get((origin.run, sequel.history, sequel.said))) is not None:
+            return anyones
+    return own if own is not None and _is_no_coincidence(turn, own, sequel) else None
 
 
 def _is_no_coincidence(turn: Turn, ending: Ending, sequel: Sequel) -> bool:
     """The last reply may just equal one that every prompt has, as an example's label."""
     if ending.round is not None:
         return sequel.has_reply and sequel.prior in ending.asked and not ending.round.answered
+    if turn.opening != ending.opening and hash((sequel.history, sequel.said)) in tracker.links.spent:
+        return False  # it is another conversation that we know
     if sequel.prior in ending.asked:
         return True
     has_moved_on = turn.loop.exchanges.shape != ending.loop.exchanges.shape
@@ -141,19 +150,26 @@ def _is_no_coincidence(turn: Turn, ending: Ending, sequel: Sequel) -> bool:
 
 def _follow_up(turn: Turn, ending: Ending, sequel: Sequel) -> None:
     loop, before = turn.loop, ending.loop
-    tried = ending.tried if ending.tried_words == sequel.first_words else None
-    is_quick = turn.started_at - ending.at < rules.PERSON_SECONDS * 1e9 or (tried is not None and ending.was_quick)
+    sender = hash((turn.origin.run or turn.origin.caller, sequel.first_words))
+    loop.exchanges = loop.exchanges.after(before.exchanges, ending.reply, sequel.words, sender)
+    if (tried := ending.tried) is not None and tried.exchanges.sender == sender:
+        if tried.halt is not None or tried.run.halt is not None:  # a stop sticks
+            loop.take_counts(tried)
+            _keep_totals(turn, tried)
+            return
+        carry(turn.run, tried.run.used[USD])
+    is_quick = turn.started_at - ending.at < rules.PERSON_SECONDS * 1e9
     has_waited = ending.round is not None and turn.started_at - ending.at >= rules.WAIT_SECONDS * 1e9
     words_repeat, reply_repeats = sequel.words in before.exchanges.words, ending.reply in before.exchanges.replies
-    loop.exchanges = loop.exchanges.after(before.exchanges, ending.reply, sequel.words)
     if rules.continues_loop(words_repeat=words_repeat, reply_repeats=reply_repeats, is_quick=is_quick):
         loop.take_counts(before)
         loop.streaks = rules.after_follow_up(before.streaks, ending.reply, sequel.words, ending.cut_tool, has_waited)
-    if tried is not None and tried.halt is not None:  # a stop sticks
-        loop.take_counts(tried)
-    if is_quick:
-        _keep_totals(turn, ending.tried or before)
-    ending.tried, ending.tried_words, ending.was_quick = loop, sequel.first_words, is_quick
+    if ending.round is not None:
+        _keep_totals(turn, before)
+    elif not turn.run.is_block:
+        turn.run.earlier_notes = before.run.notes
+        if ending.history != sequel.history or not _carry_known(turn, [hash((sequel.history, sequel.said))]):
+            carry(turn.run, before.run.used[USD])
     if ending.round is None:  # else this may be a sub-agent that has been handed the history
         _let_go(turn, before)
 
@@ -174,14 +190,32 @@ def _resume_from_summary(turn: Turn, unfinished: Unfinished, body: Json) -> None
     _let_go(turn, before)
 
 
+def _carry_known(turn: Turn, replies: Iterable[int]) -> bool:
+    """Start from what the conversation had cost at the first of these replies that we know."""
+    spent = tracker.links.spent
+    for key in replies if spent and not turn.run.is_block else ():
+        with tracker.lock:
+            usd = spent.get(key)
+        if usd is not None:
+            carry(turn.run, usd)
+            return True
+    return False
+
+
+def carry(run: RunState, usd: int, tokens: int = 0) -> None:
+    """They count against a new run's caps, and are no part of its cost: an earlier run has reported them."""
+    if not run.is_block and not run.turns:
+        used = run.used
+        spend([run], (0, 0), unseen=(max(0, usd - used[USD]), max(0, tokens - used[TOKENS])))
+        run.is_continued = True
+
+
 def _keep_totals(turn: Turn, before: Loop) -> None:
-    """They count against the new run's limits, and are no part of its cost: the earlier run has reported them."""
+    """For a loop that has had no final reply, and goes on in a new run."""
     run, earlier = turn.run, before.run
     if run is earlier or run.is_block or run.turns:
         return
-    theirs, ours = earlier.used, run.used
-    more = max(0, theirs[USD] - ours[USD]), max(0, theirs[TOKENS] - ours[TOKENS])
-    spend([run], (0, 0), unseen=more)
+    carry(run, *earlier.used)
     run.earlier_tool_calls = earlier.earlier_tool_calls + earlier.tool_calls
     run.clock_at_start, run.halt, run.earlier_notes = earlier.clock_at_start, earlier.halt, earlier.notes
 

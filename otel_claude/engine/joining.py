@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 from ..formats.encoding import Json, as_list, as_text
 from ..formats.history import Tail, earlier_results, whole_mark
 from ..ledger.holds import spend
+from ..ledger.units import USD
 from ..runs.links import Asker, is_made_up
 from ..runs.state import Loop, Phase, Round, RunState
 from ..runs.tracker import Position, tracker
+from . import follow_ups
 from .inputs import Endpoint, Origin
 
 
@@ -19,14 +18,20 @@ def join(
 ) -> tuple[Loop, Round | None, Tail, Position | None]:
     """The tail that comes back shows where the round's results are."""
     block = origin.run if origin.run is not None and origin.run.is_block else None
-    position = answers = None
+    position = answers = passed = None
     with tracker.lock:
         if isinstance(thread := body.get("thread"), dict):
             position = tracker.threads.get(as_text(thread.get("previous_message_id")))
         if tail.result_ids or tail.resumes or position:
             answers, tail = _find_round(origin, position, tail, body)
+        if answers is not None and position is None and _begins_anew(answers, origin, tail, body):
+            answers, passed = None, answers
+            for call in passed.calls:
+                tracker.remember(tracker.counted_elsewhere, (call.id, call.signature), None)
         if answers is None:
             run = block or endpoint.shared_run(origin) or _new_run(origin, tail, now)
+            if passed is not None and passed.shown is None and block is None:
+                follow_ups.carry(run, passed.loop.run.used[USD])
             loop = run.new_loop(position.opening if position else tail.opening, origin.call)
         else:
             run = block or answers.loop.run
@@ -58,20 +63,16 @@ def _find_round(origin: Origin, position: Position | None, tail: Tail, body: Jso
             real = links.answered_by(earlier, messages, asker)
             if real is not None and not real.answered and is_made_up(tail.result_ids[0], earlier.result_ids[0]):
                 return real, earlier
-    if found and found.answered and _is_new(found, tail, body, messages) and not _is_stopped(found.loop, asker):
-        for call in found.calls:
-            tracker.remember(tracker.counted_elsewhere, (call.id, call.signature), None)
-        return None, tail
     return found, tail
 
 
-def _is_new(answered: Round, tail: Tail, body: Json, messages: Sequence[Any]) -> bool:
+def _begins_anew(round: Round, origin: Origin, tail: Tail, body: Json) -> bool:
     """A prompt may show the same example of a call every time, or give each document as the result of one."""
-    if answered.shown is None:
-        return answered.words != tail.words
-    return bool(tail.words) or answered.shown != whole_mark(body, messages)
-
-
-def _is_stopped(loop: Loop, asker: Asker) -> bool:
-    """A stop must stick, whatever is added to the history."""
-    return (loop.halt or loop.run.halt) is not None and (loop.run is asker.run or not loop.run.is_block)
+    loop = round.loop
+    if not round.answered or not round.calls:
+        return False
+    if (loop.halt or loop.run.halt) is not None and (loop.run is origin.run or not loop.run.is_block):
+        return False  # a stop must stick, whatever is added to the history
+    if round.shown is None:
+        return round.words != tail.words
+    return bool(tail.words) or round.shown != whole_mark(body, as_list(body.get("messages")))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -22,16 +23,18 @@ from .events import RAISE, WARN, WRAP_UP, Stopped
 if TYPE_CHECKING:
     from .turn import Turn
 
-_OF_A_RUN = (*UNITS, "tool_calls", "seconds")
-_CARRIED_OVER = (
-    " This request goes straight on from an earlier reply, so their totals add up. A run() block would begin afresh."
-)
+_CONTINUED = " This cap covers the whole conversation. A run() block for each message gives each a cap of its own."
+_SENT_BEFORE = " This task or thread has sent this very request before. A run() block would give it a new cap."
 
 
 def check_limits(turn: Turn, request: Request) -> None:
     """Raise `LimitExceeded`, or mark the turn as the loop's last, or let it pass."""
     loop, run, base = turn.loop, turn.run, turn.setup.limits
     lineage, limits = run.lineage, run.limits(base)
+    if not run.turns:
+        run.first_request = _digest_of(turn)
+    if run.links.refused:
+        _refuse_again(turn, request)
     holders: list[Loop | RunState] = [*lineage, loop]
     if loop.root is not None and loop.root.halt is not None and loop.root.halt.stop.reason == "depth":
         holders.append(loop.root)
@@ -81,17 +84,45 @@ def seconds_left(turn: Turn, most: float) -> float:
 
 def refuse(turn: Turn, request: Request, stop: Stop, cap: Cap | None, paid: Reply | None) -> LimitExceeded:
     """A run's cap sticks to that run. Budgets are read afresh, and a busy cap may be free next time."""
-    _make(turn, stop, cap.run if cap is not None and stop.reason in UNITS else None, RAISE)
+    run = cap.run if cap is not None and stop.reason in UNITS else None
+    _make(turn, stop, run, RAISE)
+    if run is not None and turn.prompt.length:
+        with tracker.lock:  # a retry would be a new run, with the whole cap to spend again
+            if run is turn.run and not run.is_block and run.turns > 1:
+                again = replace(stop, text=(stop.afterwards or stop.text) + _SENT_BEFORE)
+                run.links.refused[_sender_of(turn), run.first_request] = again, None
+            if paid is not None:
+                turn.run.links.refused[_sender_of(turn), _digest_of(turn)] = stop, paid
     return exception(turn, request, stop, paid)
+
+
+def _refuse_again(turn: Turn, request: Request) -> None:
+    with tracker.lock:
+        refused = turn.run.links.refused.get((_sender_of(turn), _digest_of(turn)))
+    if refused is not None:
+        raise exception(turn, request, *refused)
+
+
+def _sender_of(turn: Turn) -> Hashable:
+    return turn.origin.caller, turn.origin.run, turn.setup.limits
+
+
+def _digest_of(turn: Turn) -> int:
+    request, prompt = turn.request, turn.prompt
+    assert request is not None
+    settings = request.model, request.max_tokens, str(request.thread)
+    return hash((settings, prompt.head.fingerprint, prompt.transcript.digest))
 
 
 def exception(turn: Turn, request: Request, stop: Stop, paid: Reply | None = None) -> LimitExceeded:
     turn.run.stopped_by = stop.reason
     for call in turn.answers.calls if turn.answers else ():  # a run that resumes this loop must not count them again
         tracker.remember(tracker.counted_elsewhere, (call.id, call.signature), None)
-    is_carried_over = turn.run.earlier_notes is not None and stop.reason in _OF_A_RUN
+    text = stop.text
+    if turn.run.is_continued and stop.reason == "usd":
+        text += _CONTINUED
     error = LimitExceeded(
-        stop.text + _CARRIED_OVER * is_carried_over,
+        text,
         reason=stop.reason,
         limit=stop.limit,
         used=stop.used,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -75,6 +75,13 @@ def sequels(messages: Sequence[Any], transcript: Transcript) -> list[Sequel]:
         return [blank]
     said = mark(_joined(as_blocks(messages[replies[0]].get("content"))))
     return [_sequel(said, transcript, replies[0], replies[0] + 1), blank]
+
+
+def earlier_replies(messages: Sequence[Any], transcript: Transcript) -> Iterator[int]:
+    """A digest of each of the assistant's messages with the history before it, the latest first."""
+    for at in range(len(messages) - 1, 0, -1):
+        if as_dict(messages[at]).get("role") == "assistant" and (start := transcript.start_of(at)):
+            yield hash((transcript.blocks[start - 1].prefix, mark(_joined(as_blocks(messages[at].get("content"))))))
 
 
 def on_thread(previous_message_id: str, transcript: Transcript) -> Sequel:

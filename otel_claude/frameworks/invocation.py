@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
-import time
-from collections import OrderedDict
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from cachetools import LRUCache
 from opentelemetry.trace import Span
 
 from ..context.block import Run
@@ -15,7 +13,6 @@ from ..context.scope import current_binding
 from ..engine import pauses
 from ..ledger.holds import spend
 from ..ledger.units import Amounts
-from ..runs.rules import PERSON_SECONDS
 from ..runs.state import RunState
 from ..runs.tracker import tracker
 from ..sinks import spans
@@ -28,11 +25,9 @@ _FRAMEWORKS_NAME = "framework's name"
 class Paused(NamedTuple):
     used: Amounts
     tool_calls: int
-    until: float
-    """If it is resumed by then, it goes on under the same cap."""
 
 
-_paused: OrderedDict[Hashable, Paused] = OrderedDict()
+_paused: LRUCache[Hashable, Paused] = LRUCache(100_000)
 
 
 class Invocation(Watch):
@@ -62,7 +57,9 @@ class Invocation(Watch):
         if span is not None:
             spans.adopt_for_run(run, span)
         self._block, self._run, self._is_adopted = block.__enter__(), run, span is not None
-        if resumes and (before := _paused.pop(self._key(), None)) and time.monotonic() < before.until:
+        with tracker.lock:
+            before = _paused.pop(self._key(), None) if resumes else None
+        if before is not None:
             spend([run], (0, 0), unseen=before.used)
             run.earlier_tool_calls = before.tool_calls
 
@@ -81,11 +78,11 @@ class Invocation(Watch):
                 self._block.__exit__(None if error is None else type(error))
 
     def _pause(self, run: RunState) -> None:
-        """A program that approves everything must not get a fresh cap each time. A person's next message does."""
-        pauses.pause_unbegun(waiting := pauses.open_calls(run))
+        """A program that approves everything must not get a fresh cap each time."""
+        pauses.pause_unbegun(pauses.open_calls(run))
         if self._block is not None and self.conversation is not None:
-            until = math.inf if waiting else time.monotonic() + PERSON_SECONDS
-            tracker.remember(_paused, self._key(), Paused(run.used, run.earlier_tool_calls + run.tool_calls, until))
+            with tracker.lock:
+                _paused[self._key()] = Paused(run.used, run.earlier_tool_calls + run.tool_calls)
 
     def _key(self) -> Hashable:
         assert self._run is not None

@@ -22,10 +22,13 @@ class Exchanges(Struct, frozen=True, gc=False):
     """That request's last assistant message, and its length."""
     replies: tuple[int, ...] = ()
     words: tuple[int, ...] = ()
+    sender: int = 0
+    """Who sent the last follow-up, and its first words."""
 
-    def after(self, before: Exchanges, reply: int, words: int) -> Exchanges:
+    def after(self, before: Exchanges, reply: int, words: int, sender: int) -> Exchanges:
         kept = STALL_WINDOW - 1
-        return Exchanges(self.asked, self.shape, (reply, *before.replies[:kept]), (words, *before.words[:kept]))
+        replies, all_words = (reply, *before.replies[:kept]), (words, *before.words[:kept])
+        return Exchanges(self.asked, self.shape, replies, all_words, sender)
 
 
 class Ending(Struct, eq=False):
@@ -39,14 +42,14 @@ class Ending(Struct, eq=False):
     asked: tuple[int, ...]
     """The blocks that it may follow in a history: its request's last, or where rounds are left out, its loop's."""
     opening: int
+    history: int = 0
+    """A digest of its request's messages."""
     cut_tool: str | None = None
     """The tool whose call `max_tokens` cut."""
     round: Round | None = None
     """Its calls, unless it is final."""
     tried: Loop | None = None
-    """That of the latest follow-up, which has had no reply so far."""
-    tried_words: int = 0
-    was_quick: bool = False
+    """That of the latest follow-up that got no whole reply."""
 
 
 class Unfinished(Struct, eq=False):

@@ -10,13 +10,17 @@ from collections import OrderedDict, deque
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from cachetools import LRUCache
 from msgspec import Struct
 
 from ..formats.history import Tail, asked_signature
+from ..formats.reply import Reply
+from ..stop import Stop
 from .endings import Ending, Unfinished
 from .state import Caller, Round, RunState, ToolCall
 
 MOST_ANSWERED = 4000
+_MOST_SUMS, _MOST_REFUSED = 100_000, 256
 _UNIQUE_LENGTH = 20  # an ID this long is random
 _API_PREFIX = "toolu_01"
 _MOST_ALIKE = 8
@@ -49,6 +53,10 @@ class Links:
         """By ID, the calls whose last result said that more will come."""
         self.endings: OrderedDict[Hashable, Ending] = OrderedDict()
         self.unfinished: OrderedDict[Hashable, Unfinished] = OrderedDict()
+        self.spent: LRUCache[int, int] = LRUCache(_MOST_SUMS)
+        """What each conversation had cost, by a final reply and the history before it."""
+        self.refused: LRUCache[Hashable, tuple[Stop, Reply | None]] = LRUCache(_MOST_REFUSED)
+        """The requests that ran into a cap, or began a loop that did, by their task or thread."""
 
     def add(self, key: str, round: Round) -> None:
         round.keys.append(key)

@@ -84,6 +84,10 @@ class RunState(Struct, eq=False):
     """Those of the runs that it has followed, outside a block. Their money is in its sums, as unseen."""
     earlier_notes: Notes | None = None
     """Those of the last of them."""
+    is_continued: bool = False
+    """Whether it began with the dollars of its conversation."""
+    first_request: int = 0
+    """A digest, by which a retry of the whole loop is known."""
     has_host: bool = False
     """Whether its totals have joined those of a run in whose untimed tool it ran."""
     loops: int = 0

@@ -174,26 +174,18 @@ def test_an_interrupt_in_a_tool_is_a_pause(lc, seen, serve):
     assert all(span.status.is_ok for span in seen.spans())
 
 
-@pytest.mark.parametrize(("wait", "is_stopped"), [(0, True), (3, False)])
-def test_only_a_persons_answer_to_an_interrupt_brings_a_fresh_cap(lc, wait, is_stopped, seen, serve, monkeypatch):
-    from otel_claude.frameworks import invocation
-
-    clock = [0]
-    monkeypatch.setattr(invocation, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+def test_the_answer_to_an_interrupt_brings_no_fresh_cap(lc, seen, serve):
     seen.instrument(limits=Limits(usd=CAP))
     api, url = serve(LONG)
     nodes = asking(lc.app.model(url)), lambda _: lc.types.interrupt("And now?") and {}
     graph = graph_of(lc, *nodes, is_cycle=True, checkpointer=lc.InMemorySaver())
 
     graph.invoke({}, lc.app.CONFIG)
-    try:
+    with pytest.raises(LimitExceeded):
         for _ in range(10):
-            clock[0] += wait
             graph.invoke(lc.types.Command(resume="More."), lc.app.CONFIG)
-    except LimitExceeded:
-        pass
 
-    assert (api.usd <= CAP) == is_stopped
+    assert api.usd <= CAP
 
 
 def test_a_handoff_is_no_failure(lc, seen, serve):

@@ -1,17 +1,15 @@
 """Loops that go on past a final reply or a summary, and the programs that only look like them."""
 
 import asyncio
-import contextlib
 import itertools
 import json
 
-import anthropic
 import pytest
 
 import otel_claude
 from otel_claude import LimitExceeded, Limits
 from otel_claude.engine import follow_ups
-from otel_claude.testing import Call, Fail, FakeClaude, Reply
+from otel_claude.testing import Call, FakeClaude, Reply
 from tests.runs.harnesses import BARE, IN_BLOCK, harness, last_ten, said, text_of
 from tests.support import TOOLS, agent, needs_sdk, params, result, user, uses
 
@@ -198,35 +196,6 @@ def test_a_nudge_on_a_thread(seen):
             thread = {"type": "continue", "previous_message_id": reply.id}
 
 
-@pytest.mark.parametrize("script", [looks_then_answers, new_answers])
-@pytest.mark.parametrize("nudge", [go_on, "Question {}".format])
-def test_quick_follow_ups_share_one_cap(seen, way, script, nudge):
-    seen.instrument(limits=Limits(usd=0.2))
-    fake = script(input_tokens=5000, output_tokens=100)
-    assert way.stopped(fake, harness(nudge=nudge)).reason == "usd"
-    assert 0.15 < fake.usd <= 0.2 + 0.0165  # the size of a prompt that the script made up cannot be foreseen
-    assert seen.cost() == pytest.approx(fake.usd)
-
-
-def test_and_the_other_limits_of_a_run(seen):
-    seen.instrument(limits=Limits(tool_calls=3))
-    fake = looks_then_answers()
-    assert (BARE.stopped(fake, harness(nudge="Question {}".format)).reason, fake.request_count) == ("tool_calls", 7)
-
-
-def test_a_stop_says_that_the_totals_were_carried_over(seen):
-    seen.instrument(limits=Limits(usd=0.05))
-    stop = BARE.stopped(new_answers(output_tokens=1000), harness(nudge="Question {}".format))
-    assert "goes straight on from an earlier reply" in str(stop)
-
-
-def test_a_person_gets_a_new_cap_with_each_question(seen, clock):
-    seen.instrument(limits=Limits(usd=0.05))
-    fake = new_answers(output_tokens=1000)
-    BARE.play(fake, harness(nudge=go_on, turns=10, before_nudge=lambda: clock(3)))
-    assert fake.usd > 0.15
-
-
 def test_each_runs_span_is_exported_with_its_own_cost_and_links_to_the_last(seen):
     fake, exported = looks_then_answers(), []
     BARE.play(fake, harness(nudge=go_on, turns=6, before_nudge=lambda: exported.append(len(seen.runs))))
@@ -250,21 +219,6 @@ def test_a_stop_sticks_through_slow_retries(seen, clock, limits):
             agent(fake.client(), messages=history)
         history += user("Try again.")
     assert fake.request_count == sent
-
-
-def test_a_follow_up_that_met_an_error_is_still_one_when_it_is_sent_again(seen, clock):
-    async def program(ask):
-        async def patient(history):
-            with contextlib.suppress(anthropic.BadRequestError):
-                return await ask(history)
-            clock(30)
-            return await ask(history)
-
-        await harness(nudge="Question {}".format)(patient)
-
-    seen.instrument(limits=Limits(usd=0.05))
-    fake = numbered(lambda n: Fail(400) if n % 2 else Reply(f"Answer {n}.", output_tokens=500))
-    assert (BARE.stopped(fake, program).reason, fake.usd <= 0.05) == ("usd", True)
 
 
 @pytest.mark.provokes_faults

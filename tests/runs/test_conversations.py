@@ -1,0 +1,199 @@
+"""Outside a block, a dollar cap covers one conversation, whatever the clock says."""
+
+import contextlib
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import anthropic
+import pytest
+
+import otel_claude
+from otel_claude import LimitExceeded, Limits
+from otel_claude.testing import Call, Fail, FakeClaude, Reply
+from tests.runs.harnesses import BARE, harness, last_ten, said
+from tests.support import TOOLS, agent, answer, needs_sdk, params, user
+
+CAP = 0.1
+DAY = 86_400
+
+
+@pytest.fixture(autouse=True)
+def capped(seen, clock):
+    seen.instrument(limits=Limits(usd=CAP))
+
+
+def numbered(make):
+    numbers = itertools.count()
+    return FakeClaude(lambda _: make(next(numbers)))
+
+
+def answers(text="Answer {}."):
+    """Each costs about a tenth of the cap."""
+    return numbered(lambda n: Reply(text.format(n), output_tokens=600))
+
+
+def ask(fake, messages, **more):
+    return fake.client().messages.create(**params(messages=list(messages), **more))
+
+
+def ask_elsewhere(fake, messages):
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(ask, fake, messages).result()
+
+
+def chat(fake, history, messages, send=ask):
+    for number in range(messages):
+        history += [said(send(fake, history)), *user(f"Question {number}")]
+    return history
+
+
+def spent_by(history):
+    """What the cap counts for a request with this history, as a stop gives it."""
+    with pytest.raises(LimitExceeded) as stop:
+        ask(FakeClaude(), [*history, *user("A long question. " * 10_000)])
+    return stop.value.used
+
+
+@pytest.mark.parametrize("pause", [0, 3, DAY])
+@pytest.mark.parametrize("keep", [list, last_ten, lambda history: history[-3:]], ids=["whole", "window", "last reply"])
+@pytest.mark.parametrize("words", ["Question {}", "Go on."])
+@pytest.mark.parametrize("text", ["Answer {}.", "Done."])
+def test_one_cap_whatever_the_pause(seen, clock, pause, keep, words, text):
+    fake = answers(text)
+    stop = BARE.stopped(fake, harness(nudge=words.format, keep=keep, before_nudge=lambda: clock(pause)))
+    assert (stop.reason, 0.7 * CAP < fake.usd <= CAP) == ("usd", True)
+    assert "A run() block for each message gives each a cap of its own." in str(stop)
+    assert seen.cost() == pytest.approx(fake.usd)
+
+
+def test_with_tool_rounds_between_the_replies(way, clock):
+    fake = numbered(lambda n: Reply("Three." if n % 2 else Call("lookup", {"n": n}), output_tokens=600))
+    stop = way.stopped(fake, harness(nudge="Question {}".format, before_nudge=lambda: clock(DAY)))
+    assert (stop.reason, 0.7 * CAP < fake.usd <= CAP) == ("usd", True)
+
+
+def test_whichever_thread_sends_it():
+    fake = answers()
+    with pytest.raises(LimitExceeded):
+        chat(fake, user(), 20, ask_elsewhere)
+    assert 0.7 * CAP < fake.usd <= CAP
+
+
+@needs_sdk(2, 2)
+def test_where_the_server_holds_the_history(clock):
+    fake, thread = answers(), {"type": "create"}
+    with pytest.raises(LimitExceeded):
+        for number in range(20):
+            reply = fake.client().beta.messages.create(**params(messages=user(f"Question {number}"), thread=thread))
+            thread = {"type": "continue", "previous_message_id": reply.id}
+            clock(DAY)
+    assert fake.usd <= CAP
+
+
+def test_where_another_process_gave_the_latest_replies():
+    fake = answers()
+    history = chat(fake, user(), 3)
+    for _ in range(40):
+        history += [{"role": "assistant", "content": "From elsewhere."}, *user("And then?")]
+    assert spent_by(history) == pytest.approx(fake.usd)
+
+
+def test_where_new_words_follow_results_that_were_sent_before():
+    fake, history = FakeClaude([Reply(Call("lookup"), output_tokens=600), "Done."]), user()
+    agent(fake.client(), messages=history)
+    assert spent_by(history) == pytest.approx(fake.usd)
+
+
+@pytest.mark.parametrize("send", [ask, ask_elsewhere])
+@pytest.mark.parametrize("text", ["Answer {}.", "Done."])
+def test_branches_cost_each_other_nothing(send, text):
+    fake = answers(text)
+    trunk, cost = chat(fake, user(), 3, send)[:-1], fake.usd
+    for number in range(20):
+        send(fake, trunk + user(f"Branch {number}"))
+    assert (fake.usd > 2 * CAP, spent_by(trunk)) == (True, pytest.approx(cost))
+
+
+@pytest.mark.parametrize("is_branch", [False, True])
+def test_strangers_whose_conversations_end_in_the_same_words(is_branch):
+    def ending_in_thanks(fake, history, send):
+        history = [*chat(fake, history, 2, send)[:-1], *user("Thanks.")]
+        return [*history, said(send(fake, history))]
+
+    cheap, dear = FakeClaude(["You are welcome."]), answers("You are welcome.")
+    history = ending_in_thanks(cheap, user("I am Ann."), ask_elsewhere)
+    if is_branch:
+        ask_elsewhere(FakeClaude(["Anything else?"]), history + user("Well."))
+    ending_in_thanks(dear, user("I am Bob."), ask)
+    assert spent_by(history) == pytest.approx(cheap.usd)
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_of_two_histories_that_are_the_same_the_smaller_sum_counts(order):
+    cheap, dear = FakeClaude(["Hello."]), answers("Hello.")
+    for fake in order([cheap, dear]):
+        reply = ask(fake, user())
+    assert spent_by([*user(), said(reply)]) == pytest.approx(cheap.usd)
+
+
+def test_a_block_for_each_message_has_a_cap_of_its_own():
+    fake = answers()
+    history = chat(fake, user(), 20, otel_claude.run()(ask))
+    assert (fake.usd > CAP, spent_by(history)) == (True, 0)
+
+
+@pytest.mark.parametrize("limits", [Limits(tool_calls=3), Limits(tokens=9000), Limits(turns=3)])
+def test_only_dollars_are_carried(seen, limits):
+    seen.instrument(limits=limits)
+    fake = numbered(lambda n: Reply("Three." if n % 2 else Call("lookup", {"n": n}), output_tokens=600))
+    BARE.play(fake, harness(nudge="Question {}".format, turns=30))
+    assert fake.request_count == 30
+
+
+def test_a_message_that_met_an_error_keeps_the_sum_when_it_is_sent_again(clock):
+    def patient(fake, history):
+        with contextlib.suppress(anthropic.BadRequestError):
+            return ask(fake, history)
+        clock(DAY)
+        return ask(fake, history)
+
+    fake = numbered(lambda n: Fail(400) if n % 2 else Reply(f"Answer {n}.", output_tokens=600))
+    with pytest.raises(LimitExceeded):
+        chat(fake, user(), 20, patient)
+    assert fake.usd <= CAP
+
+
+def endless_reply():
+    return FakeClaude(Reply(output_tokens=10**9, tokens_per_second=10**7))
+
+
+def endless_loop():
+    return numbered(lambda n: Reply(Call("lookup", {"n": n}), output_tokens=600))
+
+
+@pytest.mark.parametrize("script", [endless_reply, endless_loop])
+def test_a_job_that_ran_into_the_cap_is_not_paid_for_again_by_a_retry(seen, clock, script):
+    def job():
+        with pytest.raises(LimitExceeded) as stop:
+            agent(fake.client(), max_tokens=16_000)
+        return stop.value
+
+    fake, stops = script(), []
+    for _ in range(4):
+        stops.append(job())
+        clock(DAY)
+    assert ({stop.reason for stop in stops}, fake.usd <= CAP) == ({"usd"}, True)
+    assert (stops[-1].reply is not None) == (script is endless_reply)
+
+    for afresh in (otel_claude.run()(job), lambda: ThreadPoolExecutor().submit(job).result()):
+        sent = fake.request_count
+        afresh()
+        assert fake.request_count > sent
+    assert answer(user(), ask(FakeClaude([Call("lookup")]), user("Another job."), tools=TOOLS))
+
+
+def test_until_the_cap_is_raised(seen):
+    with pytest.raises(LimitExceeded):
+        ask(endless_reply(), user(), max_tokens=16_000)
+    seen.instrument(limits=Limits(usd=1))
+    assert ask(FakeClaude(), user(), max_tokens=16_000).stop_reason == "end_turn"
