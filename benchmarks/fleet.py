@@ -4,13 +4,13 @@ import itertools
 import random
 from collections import Counter
 
-from dashboards import rollups
-from dashboards.promql import ROLLUP_SECONDS, Series
+from dashboards import recording
+from dashboards.promql import PEAKS, Series
 from otel_claude.telemetry import table
 
 from .tsdb import write_block
 
-DAY, DAYS, SCRAPE, ROLLUP_DELAY = 86_400, 7, 15, 30
+DAY, DAYS, SCRAPE = 86_400, 7, 15
 JOB, WORKERS = "shop", [f"worker-{n}" for n in range(8)]
 AGENTS = ["support", "research", "triage"]
 VALUES = {
@@ -41,28 +41,30 @@ def label_sets(metric):
         yield {table.prometheus_label(label): value for label, value in labels.items() if value} | {"job": JOB}
 
 
+def rolled_up(series, labels):
+    kept = {label: labels[series.raw.spelt(label)] for label in series.labels if series.raw.spelt(label) in labels}
+    return kept | {"__name__": series.name}
+
+
 def all_series():
-    """Each series' labels, and its curve: a kind, and a number by which the common traffic is multiplied."""
+    """Each series' labels, and its curve: a kind, the seconds between samples, and a multiple of the common traffic."""
     raw, summed = [], Counter()
-    for series in rollups.counters():
+    for series in recording.counters():
         bounds = [*map(str, series.metric.buckets), "+Inf"] if series.suffix == "_bucket" else [None]
         for labels, (at, bound) in itertools.product(label_sets(series.metric), enumerate(bounds, 1)):
-            labels = labels | ({"le": bound} if bound else {})
+            labels = labels | ({"le": bound} if bound else {}) | {"__name__": series.raw.name}
             scale = 6 * at // len(bounds) if bound else 6 if series.suffix == "_count" else 0.0123
-            raw += [(labels | {"__name__": series.name, "instance": one}, ("counter", scale)) for one in WORKERS]
-            kept = tuple((label, labels[label]) for label in series.rollup_labels if label in labels)
-            summed[(("__name__", series.rollup_name), *kept)] += scale * len(WORKERS)
-    recorded, largest = [], max(Counter(labels["__name__"] for labels, _ in raw).values())
-    for interval, seconds in rollups.INTERVALS.items():
-        recorded += [(dict(labels, rollup=interval), (interval, scale)) for labels, scale in summed.items()]
-        recorded.append(({"__name__": ROLLUP_SECONDS, "rollup": interval}, (f"steady {interval}", seconds)))
-        count = {"__name__": rollups.SERIES_COUNT, "job": JOB, "rollup": interval}
-        recorded.append((count, (f"steady {interval}", largest)))
-        used = {"__name__": rollups.BUDGET_USED, "rollup": interval}
-        recorded += [(labels | used, (f"steady {interval}", 1)) for labels in label_sets(table.BUDGET_SPENT)]
+            raw += [(labels | {"instance": one}, ("total", SCRAPE, scale)) for one in WORKERS]
+            summed[tuple(rolled_up(series, labels).items()), 60 * series.minutes] += scale * len(WORKERS)
+    recorded = [(dict(labels), ("growth", seconds, scale)) for (labels, seconds), scale in summed.items()]
     for metric in (metric for metric in table.METRICS if metric.kind == "gauge"):
-        for labels, worker in itertools.product(label_sets(metric), WORKERS):
-            raw.append((labels | {"__name__": Series(metric).name, "instance": worker}, ("counter", 0.0123)))
+        for labels in label_sets(metric):
+            named = labels | {"__name__": metric.prometheus_name}
+            raw += [(named | {"instance": one}, ("total", SCRAPE, 0.0123)) for one in WORKERS]
+            if metric in PEAKS:
+                recorded.append((rolled_up(Series(metric), labels), ("total", 60, 0.0123)))
+            if metric is table.BUDGET_SPENT:
+                recorded.append((labels | {"__name__": recording.BUDGET_USED}, ("total", 60, 0.0123)))
     return raw, recorded
 
 
@@ -72,14 +74,12 @@ def backfill(folder, end):
     times = range(start - 600, end + 1, SCRAPE)
     traffic = dict(zip(times, itertools.accumulate(dice.randrange(3) for _ in times), strict=True))
 
-    def samples(kind, scale, day):
-        if kind == "counter":
-            return [(1000 * time, scale * traffic[time]) for time in day[::SCRAPE]]
-        seconds = rollups.INTERVALS[kind.removeprefix("steady ")]
-        if kind.startswith("steady"):
-            return [(1000 * time + 1, scale) for time in day[::seconds]]
-        grown = {time: traffic[time - ROLLUP_DELAY] - traffic[time - ROLLUP_DELAY - seconds] for time in day[::seconds]}
-        return [(1000 * time + 1, scale * amount) for time, amount in grown.items()]  # no rule runs on the very second
+    def samples(kind, seconds, scale, day):
+        if kind == "total":
+            return [(1000 * time, scale * traffic[time]) for time in day[::seconds]]
+        ends = {time: time - recording.DELAY_SECONDS for time in day[::seconds]}
+        # No rule runs on the very second.
+        return [(1000 * time + 1, scale * (traffic[end] - traffic[end - seconds])) for time, end in ends.items()]
 
     for number in range(DAYS + 1):
         day = range(start + number * DAY, start + (number + 1) * DAY)

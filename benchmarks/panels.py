@@ -9,13 +9,14 @@ import time
 from functools import partial
 from pathlib import Path
 
-from dashboards import recording, rollups
-from tests.monitoring import DASHBOARDS, Prometheus, chosen_rollup, fetch, interpolate, program, server
+from dashboards import recording
+from dashboards.promql import BUCKET_MINUTES, MINUTES
+from tests.monitoring import DASHBOARDS, Prometheus, fetch, interpolate, program, server
 
 from . import fleet
 
-RANGES = {"30 minutes": 1800, "11 hours": 39_600, "24 hours": 86_400, "7 days": 604_800}
-GRAFANA_STEPS = (15, 20, 30, 60, 120, 300, 600, 900, 1200, 1800, 3600, 7200, 10_800)
+RANGES = {"30 minutes": 1800, "24 hours": 86_400, "7 days": 604_800}
+GRAFANA_STEPS = (60, 120, 300, 600, 900, 1200, 1800, 3600, 7200, 10_800)
 PATIENCE_SECONDS = 20
 
 
@@ -35,57 +36,50 @@ def cpu_seconds(prometheus, work, *arguments):
     return used() - before
 
 
-def load_panel(prometheus, panel, end, seconds, rollup):
-    step = min(GRAFANA_STEPS, key=lambda step: abs(step - seconds / panel.get("maxDataPoints", 1)))
+def load_panel(prometheus, panel, end, seconds):
+    wanted = max(seconds / panel.get("maxDataPoints", 1), 60 * int(panel.get("interval", "1m")[:-1]))
+    step = min(GRAFANA_STEPS, key=lambda step: abs(step - wanted))
     for target in (target for target in panel["targets"] if "expr" in target):
-        query = interpolate(target["expr"], {"rollup": rollup}, seconds, step, max(step + 15, 60))
+        query, span = interpolate(target["expr"], {}, seconds, step), {"start": end - seconds, "end": end}
         if target.get("instant"):
             prometheus.api("query", query=query, time=end)
         else:
-            found = prometheus.api("query_range", query=query, start=end - seconds, end=end, step=step)
-            assert found["result"], f"{panel['title']} is empty"
+            found = prometheus.api("query_range", query=query, step=step, **span)
+            assert found["result"] or target.get("exemplar"), f"{panel['title']} is empty"
 
 
 def time_dashboards(prometheus, end):
     for title, seconds in RANGES.items():
-        rollup = chosen_rollup(prometheus, seconds, time=end)
-        times = {"the rollup variable": cpu_seconds(prometheus, partial(chosen_rollup, time=end), prometheus, seconds)}
+        times = {}
         for name, dashboard in DASHBOARDS.items():
             for panel in (panel for panel in dashboard["panels"] if panel["type"] != "row"):
-                took = cpu_seconds(prometheus, load_panel, prometheus, panel, end, seconds, rollup)
-                times[f"{name}: {panel['title']}"] = took
+                times[f"{name}: {panel['title']}"] = cpu_seconds(
+                    prometheus, load_panel, prometheus, panel, end, seconds
+                )
         over = sum(took > 2 for took in times.values())
-        print(f"{title}, {rollup or 'no'} rollup: {sum(times.values()):.1f} s in all, {over} of {len(times)} over 2 s")
-        for name in sorted(times, key=times.get, reverse=True)[:5]:
+        print(f"{title}: {sum(times.values()):.1f} s in all, {over} of {len(times)} panels over 2 s")
+        for name in sorted(times, key=times.get, reverse=True)[:8]:
             print(f"  {times[name]:6.2f} s  {name}", flush=True)
 
 
-def time_without_rollups(prometheus, end):
-    print(f"With no rollup, where inf is over {PATIENCE_SECONDS} s or Prometheus's limit on samples:")
-    panels = {panel["title"]: panel for dashboard in DASHBOARDS.values() for panel in dashboard["panels"]}
-    for span, title in (("30 minutes", "Spend"), ("30 minutes", "Latency, P99"), ("7 days", "Spend")):
-        took = cpu_seconds(prometheus, load_panel, prometheus, panels[title], end, RANGES[span], "")
-        print(f"  {took:6.2f} s  {title}, {span}", flush=True)
-
-
 def time_rules(prometheus, end):
-    """Also shows that the backfilled rollups are what the rules would have recorded."""
-    for_alerts = (
-        cpu_seconds(prometheus, partial(prometheus.query, time=end), one) for one in recording.rules().values()
-    )
-    print(f"The alerts' recording rules: {sum(for_alerts):.1f} s each time")
-    for interval, seconds in rollups.INTERVALS.items():
-        at, results = end - seconds + 0.001, {}
+    """Also shows that the backfilled rollups of counters are what the rules would have recorded."""
+    ask = partial(prometheus.query, time=end)
+    took = sum(cpu_seconds(prometheus, ask, one) for one in recording.for_alerts().values())
+    print(f"The alerts' recording rules: {took:.1f} s each time")
+    for minutes in (MINUTES, BUCKET_MINUTES):
+        at, results = end - 60 * minutes + 0.001, {}
 
-        def evaluate(interval=interval, at=at, results=results):
-            for name, expression in rollups.rules(interval).items():
+        def evaluate(minutes=minutes, at=at, results=results):
+            for name, expression in recording.rollups(minutes).items():
                 results[name] = prometheus.query(expression, time=at)
 
-        print(f"The {interval} rules: {cpu_seconds(prometheus, evaluate):.1f} s each time")
+        print(f"The {minutes}-minute rollups: {cpu_seconds(prometheus, evaluate):.1f} s each time")
         for name, result in results.items():
-            stored = prometheus.query(f'{name}{{rollup="{interval}"}}', time=at)
+            stored = prometheus.query(name, time=at)
             totals = [sum(value for _, value in one) for one in (result, stored)]
-            assert len(result) == len(stored) and abs(totals[0] - totals[1]) <= 1e-6 * totals[0], name
+            assert len(result) == len(stored), name
+            assert ":max" in name or abs(totals[0] - totals[1]) <= 1e-6 * totals[0], name
 
 
 def main():
@@ -99,7 +93,6 @@ def main():
         with server([program("prometheus"), *options], folder) as address:
             time_rules(Prometheus(address), end)
             time_dashboards(Prometheus(address), end)
-            time_without_rollups(Prometheus(address), end)
 
 
 if __name__ == "__main__":

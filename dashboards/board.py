@@ -11,7 +11,7 @@ from grafana_foundation_sdk.models import dashboard as model
 
 from otel_claude.telemetry import table
 
-from . import promql, rollups
+from . import promql
 from .panels import PROMETHEUS, TEMPO, Panel
 from .promql import RANGE, Series
 
@@ -34,22 +34,21 @@ class Filter(NamedTuple):
 # A process that has only been refused, or has only read its budgets, has sent no request.
 _SIGNS_OF_LIFE = (table.ATTEMPTS, table.STOPS, table.STORE_UP)
 SERVICE = Filter("job", "Service", promql.JOB, _SIGNS_OF_LIFE)
-INSTANCE = Filter("instance", "Instance", promql.INSTANCE, _SIGNS_OF_LIFE)
 AGENT = Filter("agent", "Agent", promql.AGENT, (table.ATTEMPTS, table.STOPS))
-MODEL = Filter("model", "Model", promql.REQUEST_MODEL, (table.ATTEMPTS,))
+MODEL = Filter("model", "Model", promql.MODEL, (table.ATTEMPTS,))
 TOOL = Filter("tool", "Tool", promql.TOOL, (table.TOOL_CALLS,))
 BUDGET = Filter("budget", "Budget", "budget", (table.BUDGET_SPENT,))
 
 
 class Board:
     def __init__(self, name: str, description: str, filters: Sequence[Filter], traces: bool = False) -> None:
-        self._filters = (SERVICE, INSTANCE, *filters)
+        self._filters = (SERVICE, *filters)
         self._ids, self._top = itertools.count(1), 0
         others = build.DashboardLink("Claude").type(model.DashboardLinkType.DASHBOARDS).tags([_TAG])
         self.dashboard = (
             build.Dashboard(f"Claude / {name}")
             .uid(f"{_TAG}-{name.lower()}")
-            .description(description)
+            .description(f"{description} Needs the rules in deploy/prometheus/rollups.yml.")
             .tags([_TAG])
             .time("now-30m", "now")
             .refresh("30s")
@@ -61,17 +60,15 @@ class Board:
             self.dashboard.with_variable(build.DatasourceVariable("traces").label("Traces").type(str(TEMPO.type_val)))
         for one in self._filters:
             self.dashboard.with_variable(_variable(one))
-        self.dashboard.with_variable(_rollup_variable())
 
     def series(self, metric: table.Metric) -> Series:
         """The metric, under each of the board's filters whose label it has."""
-        series = Series(metric)
-        return series.where(*(one.matcher for one in self._filters if series.has(one.label)))
+        series = Series.of(metric)
+        return series.where(*(one.matcher for one in self._filters if one.label in series.labels))
 
     def or_zero(self, expression: str) -> str:
-        """For a count of rare events, whose series do not exist before the first."""
-        attempts = Series(table.ATTEMPTS).where(SERVICE.matcher, INSTANCE.matcher)
-        return promql.or_zero(expression, f"count(last_over_time({attempts}[{RANGE}]))")
+        """For a count of rare events. A service that reports nothing must not pass for a healthy one."""
+        return f"{expression}\nor 0 * {Series(table.ATTEMPTS).where(SERVICE.matcher).total(RANGE)}"
 
     def heading(self, title: str) -> None:
         self.dashboard.with_row(build.Row(title).id(next(self._ids)).grid_pos(self._place(0, _COLUMNS, 1)))
@@ -92,14 +89,14 @@ class Board:
     def _name_ignored_filters(self, panel: Panel) -> None:
         built = panel.build()
         queries = " ".join(getattr(target, "expr", "") for target in built.targets or ())
-        if ignored := [one.title.lower() for one in self._filters if one.matcher not in queries]:
+        if ignored := [one.title.lower() for one in self._filters if f"${one.variable}" not in queries]:
             panel.description(f"{built.description} Not filtered by {' or '.join(ignored)}.")
 
 
 def _variable(one: Filter) -> build.QueryVariable:
     names = "|".join(metric.prometheus_name for metric in one.sources)
     matchers = [f'__name__=~"{names}"', *([] if one is SERVICE else [SERVICE.matcher])]
-    query = f"label_values({{{', '.join(matchers)}}}, {one.label})"
+    query = f"label_values({{{', '.join(matchers)}}}, {promql.RAW_LABELS.get(one.label, one.label)})"
     return (
         build.QueryVariable(one.variable)
         .label(one.title)
@@ -112,20 +109,4 @@ def _variable(one: Filter) -> build.QueryVariable:
         .include_all(True)
         .all_value(".*")  # also matches a series that lacks the label
         .current(model.VariableOption(selected=True, text=["All"], value=["$__all"]))
-    )
-
-
-def _rollup_variable() -> build.QueryVariable:
-    """Where its query finds nothing, or fails, it is empty, and the panels read the raw series."""
-    query = f"query_result({rollups.choice()})"
-    return (
-        build.QueryVariable("rollup")
-        .label("Rollup")
-        .description("Chosen for you. With a rollup, large queries are quick, and lag by that long plus 30 seconds.")
-        .datasource(PROMETHEUS)
-        .query(query)
-        .definition(query)
-        .regex('/rollup="(.+?)"/')
-        .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
-        .current(model.VariableOption(selected=True, text="", value=""))
     )

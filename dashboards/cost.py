@@ -21,12 +21,14 @@ from .panels import (
     lines,
     listing,
     number,
+    percentile,
     stacked,
 )
-from .promql import AGENT, ERROR, RANGE, RECENT, REQUEST_MODEL, RESPONSE_MODEL, STEP, named, or_zero, share
+from .promql import AGENT, ERROR, MODEL, RANGE, RESPONSE_MODEL, STEP, named, ratio, share
 
 _MINUTE, _HOUR = 60, 3600
 _NOT_LIST_PRICE = 'basis!="list"'
+_CACHE_HITS = "The share of input tokens read from the cache."
 _FAILED = f'{ERROR}!=""'
 
 
@@ -41,6 +43,7 @@ def dashboard() -> Dashboard:
 
 def _headlines(board: Board) -> None:
     cost, attempts = board.series(table.COST), board.series(table.ATTEMPTS)
+    read, sent = board.series(table.CACHE_READ_TOKENS), board.series(table.INPUT_TOKENS)
     board.line(
         4,
         number("Spend", "Dollars spent in the time range.", cost.total(RANGE), DOLLARS).decimals(2),
@@ -53,7 +56,7 @@ def _headlines(board: Board) -> None:
             board.series(table.RUN_COST).mean(RANGE),
             DOLLARS,
         ),
-        number("Cache hit rate", "The share of input tokens read from the cache.", _cache_hits(board, RANGE), SHARE),
+        number("Cache hit rate", _CACHE_HITS, share(read.total(RANGE), sent.total(RANGE)), SHARE),
         number(
             "Estimated or assumed",
             "The share of spend that is not exact: replies that were cut off, and models with no known price.",
@@ -114,7 +117,7 @@ def _sources(board: Board) -> None:
         lines(
             "Share of spend lost to cache misses",
             "By agent. The alert is at the dashed line.",
-            {legend(AGENT): share(lost.total(RECENT, AGENT), by_source.total(RECENT, AGENT))},
+            {legend(AGENT): ratio(lost.total(STEP, AGENT), by_source.total(STEP, AGENT))},
             SHARE,
             mark=0.1,
         ).axis_soft_max(0.2),
@@ -138,13 +141,7 @@ def _runs(board: Board) -> None:
             ],
             sort_by="Mean",
         ),
-        lines(
-            "Cost of a run, P95",
-            "By agent, when the run ends.",
-            {legend(AGENT): run_cost.quantile(0.95, RECENT, AGENT)},
-            DOLLARS,
-            exemplars=True,
-        ),
+        percentile("Cost of a run", "By agent, when the run ends.", run_cost, 95, AGENT, DOLLARS),
         stacked(
             "Spend per hour by basis",
             "List is exact. Estimated is a reply that was cut off. Assumed is a model with no known price.",
@@ -155,57 +152,39 @@ def _runs(board: Board) -> None:
 
 
 def _tokens(board: Board) -> None:
-    def rate(metric: table.Metric) -> str:
-        return board.series(metric).per(_MINUTE)
-
-    def without(whole: table.Metric, *parts: table.Metric) -> str:
-        return " - ".join([rate(whole), *(or_zero(rate(part), rate(whole)) for part in parts)])
-
+    read, sent = board.series(table.CACHE_READ_TOKENS), board.series(table.INPUT_TOKENS)
+    kinds = {
+        "input": sent,
+        "cache read": read,
+        "cache write": board.series(table.CACHE_WRITE_TOKENS),
+        "output": board.series(table.OUTPUT_TOKENS),
+        "thinking": board.series(table.REASONING_TOKENS),
+    }
+    hits = ratio(read.total(STEP, MODEL), sent.total(STEP, MODEL))
     board.heading("Tokens, of all agents")
     board.line(
         8,
-        stacked(
+        lines(
             "Tokens per minute by kind",
-            "The kinds do not overlap, so the stack is all that was billed.",
-            {
-                "uncached input": without(table.INPUT_TOKENS, table.CACHE_READ_TOKENS, table.CACHE_WRITE_TOKENS),
-                "cache read": rate(table.CACHE_READ_TOKENS),
-                "cache write": rate(table.CACHE_WRITE_TOKENS),
-                "answer": without(table.OUTPUT_TOKENS, table.REASONING_TOKENS),
-                "thinking": rate(table.REASONING_TOKENS),
-            },
+            "Input includes the cache's reads and writes, and output includes thinking.",
+            {kind: series.per(_MINUTE) for kind, series in kinds.items()},
             AMOUNT,
         ),
-        lines(
-            "Cache hit rate by model",
-            "The share of input tokens read from the cache.",
-            {legend(REQUEST_MODEL): _cache_hits(board, RECENT, REQUEST_MODEL)},
-            SHARE,
-        ).max(1),
-        lines(
-            "Input tokens of a call, P95",
-            "Cached tokens included.",
-            {legend(REQUEST_MODEL): board.series(table.CALL_INPUT).quantile(0.95, RECENT, REQUEST_MODEL)},
-            AMOUNT,
-            exemplars=True,
+        lines("Cache hit rate by model", _CACHE_HITS, {legend(MODEL): hits}, SHARE).max(1),
+        percentile(
+            "Input tokens of a call", "Cached tokens included.", board.series(table.CALL_INPUT), 95, MODEL, AMOUNT
         ),
     )
 
 
 def _api(board: Board) -> None:
-    def p95(metric: table.Metric) -> dict[str, str]:
-        return {legend(REQUEST_MODEL): board.series(metric).quantile(0.95, RECENT, REQUEST_MODEL)}
-
     failures = board.series(table.ATTEMPTS).where(_FAILED).total(STEP, ERROR)
     board.heading("API")
     board.line(
         8,
-        lines("Call latency, P95", "One SDK call, with retries.", p95(table.CALL_DURATION), SECONDS, exemplars=True),
-        lines("Time to first chunk, P95", "Streams only.", p95(table.FIRST_CHUNK), SECONDS, exemplars=True),
+        percentile(
+            "Call latency", "One SDK call, with retries.", board.series(table.CALL_DURATION), 95, MODEL, SECONDS
+        ),
+        percentile("Time to first chunk", "Streams only.", board.series(table.FIRST_CHUNK), 95, MODEL, SECONDS),
         events("API errors", "Failed HTTP requests, those that a retry made good included.", {legend(ERROR): failures}),
     )
-
-
-def _cache_hits(board: Board, window: str, *by: str) -> str:
-    read, everything = board.series(table.CACHE_READ_TOKENS), board.series(table.INPUT_TOKENS)
-    return share(read.total(window, *by), everything.total(window, *by))

@@ -18,7 +18,7 @@ def generated() -> dict[Path, str]:
         ROOT / "dashboards/json/cost.json": _as_json(cost.dashboard()),
         ROOT / "dashboards/json/tools.json": _as_json(tools.dashboard()),
         ROOT / "dashboards/json/guard.json": _as_json(guard.dashboard()),
-        ROOT / "deploy/prometheus/recording.yml": recording.as_yaml(),
+        ROOT / "deploy/prometheus/recording.yml": recording.for_alerts_as_yaml(),
         ROOT / "deploy/prometheus/rollups.yml": recording.rollups_as_yaml(),
     }
 

@@ -1,4 +1,4 @@
-"""The Guard dashboard: how full the budgets are, what was stopped, and what was found."""
+"""The Guard dashboard: what is in flight, how full the budgets are, what was stopped, and what was found."""
 
 from __future__ import annotations
 
@@ -8,21 +8,23 @@ from otel_claude.sinks.findings.finding import FIXES
 from otel_claude.telemetry import table
 
 from . import board as filters
-from . import panels, rollups
+from . import panels, recording
 from .board import Board
-from .panels import AGO, COUNT, FULLNESS, SHARE, Column, events, legend, lines, listing, number, words
-from .promql import AGENT, JOB, RANGE, RECENT, REQUEST_MODEL, STEP, TOOL, Series, aggregate
+from .panels import AGO, COUNT, DOLLARS, FULLNESS, SECONDS, SHARE, Column, events, legend, lines, listing, number, words
+from .promql import AGENT, JOB, MODEL, RANGE, RAW_LABELS, STEP, TOOL, Series
 
 _ACCOUNT = {JOB: "Service", "budget": "Budget", "key": "Key", "unit": "Unit"}
 _STOP = {AGENT: "Agent", "reason": "Reason", "action": "Action", "budget": "Budget"}
+_AGENT, _MODEL, _TOOL = (RAW_LABELS[label] for label in (AGENT, MODEL, TOOL))
+_HUNG: panels.Levels = ((None, "text"), (60, "orange"), (300, "red"))
 _MADE, _WARNED = 'action!="warn"', 'action="warn"'
 _STORE_WORDS = words({"0": "Down", "1": "Up"})
 
 
 def dashboard() -> Dashboard:
-    about = "How full the budgets are, which runs were stopped, and which pitfalls were found."
+    about = "What is in flight, how full the budgets are, which runs were stopped, and which pitfalls were found."
     board = Board("Guard", about, (filters.AGENT, filters.MODEL, filters.BUDGET), traces=True)
-    for section in (_headlines, _budgets, _stops, _holds, _warning_signs):
+    for section in (_headlines, _now, _budgets, _stops, _holds, _warning_signs):
         section(board)
     return board.dashboard
 
@@ -35,15 +37,15 @@ def _headlines(board: Board) -> None:
     stops = board.series(table.STOPS)
     board.line(
         4,
-        number(
-            "Fullest budget", "The share of its limit that is spent, now.", f"max({_used(board)})", SHARE, FULLNESS
-        ).no_value("No budgets"),
+        number("Fullest budget", "The share of its limit that is spent, now.", _used(board), SHARE, FULLNESS).no_value(
+            "No budgets"
+        ),
         count("Stops", "Calls refused and loops wrapped up in the time range.", stops.where(_MADE), "red"),
         count("Would have stopped", "Stops not made because on_limit is warn.", stops.where(_WARNED), "orange"),
         number(
             "Fullest context",
             "The largest share of a model's window that a prompt used in the time range.",
-            f"max(max_over_time({board.series(table.CONTEXT_USED)}[{RANGE}]))",
+            board.series(table.CONTEXT_USED).peak(RANGE),
             SHARE,
             FULLNESS,
         ),
@@ -51,7 +53,7 @@ def _headlines(board: Board) -> None:
         number(
             "Budget store",
             "Down if any process cannot reach it, now.",
-            f"min({board.series(table.STORE_UP)} >= 0)",
+            board.series(table.STORE_UP).now("min"),
             "none",
             ((None, "red"), (1, "green")),
         )
@@ -60,12 +62,70 @@ def _headlines(board: Board) -> None:
     )
 
 
+def _now(board: Board) -> None:
+    def over_workers(metric: table.Metric, *by: str) -> str:
+        return board.series(metric).now(metric.combined_by, *by)
+
+    call, tool = (AGENT, MODEL, "state"), (AGENT, TOOL, "state")
+    remaining, limit = board.series(table.RATE_LIMIT_REMAINING), board.series(table.RATE_LIMIT)
+    spenders = f"topk(10, {over_workers(table.FASTEST_SPENDERS, table.TENANT)} > 0)"
+    board.heading("Now")
+    board.line(
+        7,
+        listing(
+            "Calls in flight",
+            "A call is sent, or waiting for a hold. Silence is the longest that one has now had no bytes.",
+            {_AGENT: "Agent", _MODEL: "Model", "state": "State"},
+            [
+                Column("Calls", over_workers(table.CALLS_IN_FLIGHT, *call), COUNT),
+                Column("Oldest", over_workers(table.OLDEST_CALL, *call), SECONDS),
+                Column("Silence", over_workers(table.LONGEST_SILENCE, *call), SECONDS, _HUNG),
+            ],
+            sort_by="Silence",
+        ),
+        listing(
+            "Tools in flight",
+            "A call is running, delegating to a sub-agent, or unanswered, where we cannot see whether it runs.",
+            {_AGENT: "Agent", _TOOL: "Tool", "state": "State"},
+            [
+                Column("Calls", over_workers(table.TOOLS_IN_FLIGHT, *tool), COUNT),
+                Column("Oldest", over_workers(table.OLDEST_TOOL, *tool), SECONDS, _HUNG),
+            ],
+            sort_by="Oldest",
+        ),
+    )
+    board.line(
+        8,
+        panels.stacked(
+            "Runs in flight",
+            "By agent. To list them, use otel-claude top.",
+            {legend(_AGENT): over_workers(table.RUNS_IN_FLIGHT, AGENT)},
+            COUNT,
+        ).decimals(0),
+        listing(
+            "Fastest spenders",
+            "The ten tenants that have spent the most in the last 4 to 5 minutes, however many tenants there are.",
+            {table.TENANT: "Tenant"},
+            [Column("Spend", spenders, DOLLARS, bar=True, settings={"decimals": 2})],
+            sort_by="Spend",
+        ),
+        lines(
+            "Rate limits left",
+            "The least share of each of Anthropic's limits that any worker was last told is left.",
+            {legend(_MODEL, "kind"): remaining.aggregate("min", f"{remaining}\n/ ({limit} > 0)", MODEL, "kind")},
+            SHARE,
+        ).max(1),
+    )
+
+
 def _budgets(board: Board) -> None:
     def account(metric: table.Metric) -> str:
-        # Every process reports the same account. The comparison drops the NaN of one that has gone.
-        return aggregate("max", f"{board.series(metric)} >= 0", *_ACCOUNT)
+        return board.series(metric).now("max", *_ACCOUNT)  # every process reports the same account
 
-    used = aggregate("max", _used(board), *_ACCOUNT)
+    used = _used(board, *_ACCOUNT)
+    recorded = f"{recording.BUDGET_USED}{{{filters.SERVICE.matcher}, {filters.BUDGET.matcher}}}"
+    fullest = f"topk(10, max by (budget, key, unit) (max_over_time({recorded}[{STEP}])))"
+    board.heading("Budgets and stops")
     board.line(
         8,
         listing(
@@ -77,6 +137,7 @@ def _budgets(board: Board) -> None:
                 Column("Spent", account(table.BUDGET_SPENT)),
                 Column("Held", account(table.BUDGET_HELD)),
                 Column("Limit", account(table.BUDGET_LIMIT)),
+                Column("Refused", account(table.BUDGET_REFUSED), COUNT),
                 Column("Resets", f"1000 * {account(table.BUDGET_RESET)}", AGO),
             ],
             sort_by="Used",
@@ -84,7 +145,7 @@ def _budgets(board: Board) -> None:
         lines(
             "Budget use",
             "The ten fullest at each moment. The alert is at the dashed line.",
-            {legend("budget", "key", "unit"): f"topk(10, {_used_over_time(board)})"},
+            {legend("budget", "key", "unit"): fullest},
             SHARE,
             mark=0.8,
         ).axis_soft_max(1),
@@ -94,7 +155,7 @@ def _budgets(board: Board) -> None:
 
 def _stops(board: Board) -> None:
     stops = board.series(table.STOPS)
-    latest = aggregate("max", f"max_over_time({board.series(table.LAST_STOP)}[{RANGE}])", *_STOP)
+    latest = board.series(table.LAST_STOP).peak(RANGE, *_STOP)
     board.line(
         8,
         listing(
@@ -139,7 +200,7 @@ def _holds(board: Board) -> None:
             "Time waited for holds",
             "The seconds that calls spent waiting for one another, because little of a cap was free.",
             {legend(AGENT): waits.sum.total(STEP, AGENT)},
-            panels.SECONDS,
+            SECONDS,
         ),
         events(
             "Lowered max_tokens",
@@ -155,7 +216,7 @@ def _holds(board: Board) -> None:
             "Cost of dropped replies",
             "If this is large, raise the cap or stream those calls.",
             {legend(AGENT): board.series(table.REPEAT_COST).total(STEP, AGENT)},
-            panels.DOLLARS,
+            DOLLARS,
         ),
     )
 
@@ -179,18 +240,14 @@ def _warning_signs(board: Board) -> None:
         lines(
             "Context use",
             "The largest share of the model's window that a recent prompt used. The alert is at the dashed line.",
-            {
-                legend(AGENT, REQUEST_MODEL): aggregate(
-                    "max", str(board.series(table.CONTEXT_USED)), AGENT, REQUEST_MODEL
-                )
-            },
+            {legend(AGENT, MODEL): board.series(table.CONTEXT_USED).peak(STEP, AGENT, MODEL)},
             SHARE,
             mark=0.8,
         ).axis_soft_max(1),
         lines(
             "Store health",
             "Down while any of a service's processes cannot reach the budget store.",
-            {legend(JOB): aggregate("min", f"{board.series(table.STORE_UP)} >= 0", JOB)},
+            {legend(JOB): board.series(table.STORE_UP).now("min", JOB)},
             "none",
         )
         .max(1)
@@ -201,11 +258,5 @@ def _warning_signs(board: Board) -> None:
     )
 
 
-def _used(board: Board) -> str:
-    return rollups.budget_used(board.series(table.BUDGET_SPENT), board.series(table.BUDGET_LIMIT))
-
-
-def _used_over_time(board: Board) -> str:
-    spent, limit = (board.series(metric).unless_rolled_up for metric in (table.BUDGET_SPENT, table.BUDGET_LIMIT))
-    rolled_up = f"last_over_time({rollups.BUDGET_USED}{{{', '.join(spent.matchers)}}}[{RECENT}])"
-    return aggregate("max", f"{rollups.budget_used(spent, limit)}\nor {rolled_up}", "budget", "key", "unit")
+def _used(board: Board, *by: str) -> str:
+    return recording.budget_used(board.series(table.BUDGET_SPENT), board.series(table.BUDGET_LIMIT), *by)

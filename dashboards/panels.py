@@ -14,7 +14,7 @@ from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 from grafana_foundation_sdk.models.tempo import SearchTableType
 
-from .rollups import MOST_POINTS
+from .promql import BUCKET_MINUTES, MINUTES, STEP, Series
 
 Panel = stat.Panel | table.Panel | timeseries.Panel
 P = TypeVar("P", stat.Panel, table.Panel, timeseries.Panel)
@@ -29,7 +29,7 @@ AMOUNT, COUNT = "short", "locale"  # 1.2 K and 1,234
 PLAIN: Levels = ((None, "text"),)
 FAILURES: Levels = ((None, "green"), (0.01, "orange"), (0.05, "red"))
 FULLNESS: Levels = ((None, "green"), (0.8, "orange"), (0.95, "red"))
-_MOST_BARS = 60
+_MOST_POINTS, _MOST_BARS = 144, 60
 
 
 @dataclass(frozen=True)
@@ -61,28 +61,41 @@ def worst(title: str, description: str, query: str, label: str, unit: str, level
     return panel.targets([_query(f"topk(1, {query})").instant().legend_format(legend(label))])
 
 
-def lines(
-    title: str, description: str, queries: Mapping[str, str], unit: str, exemplars: bool = False, mark: float = 0
-) -> timeseries.Panel:
+def lines(title: str, description: str, queries: Mapping[str, str], unit: str, mark: float = 0) -> timeseries.Panel:
     """`queries` are by their legends. `mark` draws a line at the level of an alert."""
     legend = common.VizLegendOptions().show_legend(True).display_mode(style.LegendDisplayMode.LIST)
     tooltip = common.VizTooltipOptions().mode(style.TooltipDisplayMode.MULTI).sort(style.SortOrder.DESCENDING)
     panel = (
-        _described(timeseries.Panel(), title, description + " A diamond opens its trace." * exemplars)
+        _described(timeseries.Panel(), title, description)
         .unit(unit)
         .min(0)
         .color_scheme(FieldColor().mode(model.FieldColorModeId.PALETTE_CLASSIC))
-        .max_data_points(MOST_POINTS)
+        .max_data_points(_MOST_POINTS)
+        .interval(f"{MINUTES}m")  # so that each step holds whole samples of a rollup
         .line_width(2)
         .show_points(style.VisibilityMode.AUTO)
         .legend(legend.placement(style.LegendPlacement.BOTTOM))
         .tooltip(tooltip)
     )
     for name, (label, query) in zip(ascii_uppercase, queries.items(), strict=False):
-        panel.with_target(_query(query, name).range().legend_format(label).exemplar(exemplars))
+        panel.with_target(_query(query, name).range().legend_format(label))
     if mark:
         dashed = common.GraphThresholdsStyleConfig().mode(style.GraphThresholdsStyleMode.DASHED)
         panel.thresholds(_thresholds(((None, "transparent"), (mark, "red")))).thresholds_style(dashed)
+    return panel
+
+
+def percentile(
+    title: str, description: str, series: Series, percent: int, by: str, unit: str, exemplars: bool = True
+) -> timeseries.Panel:
+    query = series.quantile(percent / 100, STEP, by)
+    if unit == COUNT:
+        query = f"ceil({query})"  # or runs of 1 turn would read 0.95
+    panel = lines(f"{title}, P{percent}", description, {legend(by): query}, unit).interval(f"{BUCKET_MINUTES}m")
+    if exemplars:
+        raw = f"# Draws no line. Only the raw buckets have exemplars.\n{series.buckets.raw} @ end() < 0"
+        panel.with_target(_query(raw, "Exemplars").range().exemplar(True))
+        panel.description(f"{description} A diamond opens its trace.")
     return panel
 
 

@@ -1,4 +1,4 @@
-"""PromQL from the metric table. A label that a metric does not have is refused here."""
+"""The panels' PromQL, from the metric table. A label that a metric does not have is refused here."""
 
 from __future__ import annotations
 
@@ -8,52 +8,73 @@ from dataclasses import dataclass, replace
 from otel_claude.telemetry import table
 from otel_claude.telemetry.table import Metric, prometheus_label
 
-JOB, INSTANCE = "job", "instance"
-AGENT, TOOL, ERROR, TIMING = map(prometheus_label, (table.AGENT, table.TOOL, table.ERROR, table.TIMING))
-REQUEST_MODEL, RESPONSE_MODEL = map(prometheus_label, (table.REQUEST_MODEL, table.RESPONSE_MODEL))
+JOB = "job"
+AGENT, TOOL, MODEL, RESPONSE_MODEL, TIMING = "agent", "tool", "model", "response_model", "timing"
+ERROR = prometheus_label(table.ERROR)
+RAW_LABELS = {
+    AGENT: prometheus_label(table.AGENT),
+    TOOL: prometheus_label(table.TOOL),
+    MODEL: prometheus_label(table.REQUEST_MODEL),
+    RESPONSE_MODEL: prometheus_label(table.RESPONSE_MODEL),
+    TIMING: prometheus_label(table.TIMING),
+}
+"""The rollups give these labels short names, without which a query with three filters is hard to read."""
+_SHORT_LABELS = {raw: short for short, raw in RAW_LABELS.items()}
 
-RANGE, RECENT, STEP = "$__range", "$__rate_interval", "$__interval"
-_LONGEST_GAP = "1h"
-"""A series that was silent for longer than this before a window counts as new in it."""
-
-ROLLUP_SECONDS = "rollup:seconds"
-CHOSEN_ROLLUP = 'rollup="$rollup"'
-"""Empty, it matches only raw series, which lack the label. Otherwise it matches only one rollup's. See rollups.py."""
-_PERCENTILES_BY = (JOB, AGENT, REQUEST_MODEL, TOOL)
+RANGE, STEP = "$__range", "$__interval"
+MINUTES, BUCKET_MINUTES = 1, 2
+"""Between a rollup's samples. Buckets are most of all series, and a week of them by the minute is slow to read."""
+PEAKS = (table.CONTEXT_USED, table.LARGEST_RESULT, table.LAST_STOP)
+"""The gauges that have a rollup. The others say what is so now, and are read as they are."""
 
 
 @dataclass(frozen=True)
 class Series:
-    """A selector. For a histogram, take `.count`, `.sum` or `.quantile` of it."""
+    """A selector of a metric's rollup, if it has one. For a histogram, take `.count`, `.sum` or `.quantile` of it."""
 
     metric: Metric
     matchers: tuple[str, ...] = ()
     suffix: str = ""
+    is_raw: bool = False
+
+    @classmethod
+    def of(cls, metric: Metric) -> Series:
+        return cls(metric, is_raw=metric.kind == "gauge" and metric not in PEAKS)
 
     def __str__(self) -> str:
-        return _selector(self.name, *self.matchers)
+        matchers = (re.sub(r"^\w+", lambda label: self.spelt(label[0]), matcher) for matcher in self.matchers)
+        return f"{self.name}{{{', '.join(matchers)}}}" if self.matchers else self.name
 
     @property
     def name(self) -> str:
-        return self.metric.prometheus_name + self.suffix
+        name = self.metric.prometheus_name + self.suffix
+        if self.is_raw:
+            return name
+        operation = "max" if self.metric.kind == "gauge" else "increase"
+        return f"job:{name.removesuffix('_total')}:{operation}{self.minutes}m"
 
     @property
-    def rollup_name(self) -> str:
-        return f"rollup:{self.name.removesuffix('_total')}:increase"
+    def minutes(self) -> int:
+        return BUCKET_MINUTES if self.suffix == "_bucket" else MINUTES
 
     @property
-    def rollup_labels(self) -> tuple[str, ...]:
-        """Buckets are most of all series, so they keep only the labels that percentiles are shown by."""
+    def labels(self) -> tuple[str, ...]:
+        """By their short names. Buckets keep only those that percentiles are shown by."""
+        labels = [_SHORT_LABELS.get(label, label) for label in map(prometheus_label, self.metric.labels)]
         if self.suffix == "_bucket":
-            return (*filter(self.has, _PERCENTILES_BY), "le")
-        return (JOB, *map(prometheus_label, self.metric.labels))
+            return (JOB, *(label for label in labels if label in (AGENT, MODEL, TOOL)), "le")
+        return (JOB, *labels)
 
-    def has(self, label: str) -> bool:
-        return label in (JOB, INSTANCE, *map(prometheus_label, self.metric.labels))
+    def spelt(self, label: str) -> str:
+        return RAW_LABELS.get(label, label) if self.is_raw else label
 
     def where(self, *matchers: str) -> Series:
-        self._require(*map(_label_of, matchers))
+        self._require(*(re.split("[=!]", matcher)[0] for matcher in matchers))
         return replace(self, matchers=(*self.matchers, *matchers))
+
+    @property
+    def raw(self) -> Series:
+        return replace(self, is_raw=True)
 
     @property
     def count(self) -> Series:
@@ -69,72 +90,34 @@ class Series:
 
     def total(self, window: str, *by: str) -> str:
         """How much a counter grew in the window."""
-        self._require(*by)
-        return aggregate("sum", self._growth(window), *by)
+        return self.aggregate("sum", f"sum_over_time({self}[{window}])", *by)
 
     def per(self, seconds: int, *by: str) -> str:
-        """The recent rate, for each `seconds`. A window need not hold a whole number of rollups."""
-        self._require(*by)
-        raw, rolled_up = (aggregate("sum", one, *by) for one in (self._raw(RECENT), self._rolled_up(RECENT)))
-        covered = f"scalar(sum_over_time({_selector(ROLLUP_SECONDS, CHOSEN_ROLLUP)}[{RECENT}]))"
-        return f"({raw} * {seconds * 1000} / $__rate_interval_ms\nor {rolled_up} * {seconds} / {covered})"
+        """The pace in a graph's step, for each `seconds`."""
+        return f"{self.total(STEP, *by)} / ($__interval_ms / 1000) * {seconds}"
 
     def quantile(self, quantile: float, window: str, *by: str) -> str:
         """Left out, rather than NaN, where nothing was observed."""
-        self._require(*by)
-        if lost := {*by, *map(_label_of, self.matchers)} - {INSTANCE, *_PERCENTILES_BY}:
-            raise ValueError(f"the rollups of buckets have no label {min(lost)}")
-        growth = self.buckets._growth(window)
-        if window == RECENT:
-            # Exemplars are found by a query's selectors. This one names the raw buckets, and adds nothing.
-            growth += f"\nor {self.buckets} @ end() < 0"
-        return f"histogram_quantile({quantile}, {aggregate('sum', growth, 'le', *by)}) >= 0"
+        return f"histogram_quantile({quantile}, {self.buckets.total(window, 'le', *by)}) >= 0"
 
     def mean(self, window: str, *by: str) -> str:
-        return f"{self.sum.total(window, *by)} / ({self.count.total(window, *by)} > 0)"
+        return ratio(self.sum.total(window, *by), self.count.total(window, *by))
 
-    @property
-    def unless_rolled_up(self) -> Series:
-        return replace(self, matchers=(*self.matchers, CHOSEN_ROLLUP))
+    def peak(self, window: str, *by: str) -> str:
+        return self.aggregate("max", f"max_over_time({self}[{window}])", *by)
 
-    def _growth(self, window: str) -> str:
-        if window not in (RANGE, RECENT, STEP):  # a fixed window is a short one
-            return growth(str(self), window)
-        return f"{self._raw(window)}\nor {self._rolled_up(window)}"
+    def now(self, function: str, *by: str) -> str:
+        """A gauge, over the workers. The comparison drops the NaN of a series that has gone."""
+        return self.aggregate(function, f"{self} >= 0", *by)
 
-    def _raw(self, window: str) -> str:
-        return growth(str(self.unless_rolled_up), window)
-
-    def _rolled_up(self, window: str) -> str:
-        return f"sum_over_time({_selector(self.rollup_name, *self.matchers, CHOSEN_ROLLUP)}[{window}])"
+    def aggregate(self, function: str, expression: str, *by: str) -> str:
+        self._require(*by)
+        return aggregate(function, expression, *map(self.spelt, by))
 
     def _require(self, *labels: str) -> None:
         for label in labels:
-            if not self.has(label):
-                raise ValueError(f"{self.metric.name} has no label {label}")
-
-
-def _selector(name: str, *matchers: str) -> str:
-    return f"{name}{{{', '.join(matchers)}}}" if matchers else name
-
-
-def _label_of(matcher: str) -> str:
-    return re.split("[=!]", matcher)[0]
-
-
-def growth(selector: str, window: str, delay: str = "") -> str:
-    """Like `increase()`, which misses what a series was born with: the first stop, or all that a script spent.
-
-    The three terms are a series that restarted in the window, one that was there before it, and a new one.
-    Only the first is extrapolated. A `delay` ends the window that long ago, and is in a smaller unit than it.
-    """
-    inside = f"{selector}[{window}]" + (f" offset {delay}" if delay else "")
-    before = f"last_over_time({selector}[{_LONGEST_GAP}] offset {window}{delay})"
-    return (
-        f"(increase({inside}) and resets({inside}) > 0)\n"
-        f"or (last_over_time({inside}) - {before}) >= 0\n"
-        f"or last_over_time({inside})"
-    )
+            if label not in self.labels:
+                raise ValueError(f"{self.name} has no label {label}")
 
 
 def aggregate(function: str, expression: str, *by: str) -> str:
@@ -144,15 +127,16 @@ def aggregate(function: str, expression: str, *by: str) -> str:
     return f"{function}{grouping}({expression})"
 
 
-def or_zero(expression: str, alive: str) -> str:
-    """0 where `alive` has a value, so that a service that reports nothing does not pass for a healthy one."""
-    return f"({expression} or 0 * {alive})"
+def ratio(part: str, whole: str) -> str:
+    """Left out, rather than NaN, where the whole is nothing."""
+    return f"{part}\n/ ({whole} > 0)"
 
 
 def share(part: str, whole: str) -> str:
-    return f"{or_zero(part, whole)} / ({whole} > 0)"
+    """For one figure, whose part may have no series yet."""
+    return ratio(f"({part} or vector(0))", whole)
 
 
-def named(expression: str, label: str, name: str = "(none)") -> str:
+def named(expression: str, label: str) -> str:
     """Give a name to the series that lack the label."""
-    return f'label_replace({expression}, "{label}", "{name}", "{label}", "")'
+    return f'label_replace({expression}, "{label}", "(none)", "{label}", "")'

@@ -22,18 +22,21 @@ from .panels import (
     lines,
     listing,
     number,
+    percentile,
     stacked,
     worst,
 )
-from .promql import AGENT, RANGE, RECENT, TIMING, TOOL, Series, aggregate, or_zero, share
+from .promql import AGENT, RANGE, STEP, TIMING, TOOL, Series, ratio, share
 
 _MINUTE, _HOUR = 60, 3600
 _SLOW: panels.Levels = ((None, "text"), (10, "orange"), (30, "red"))
+_EXACT = f'{TIMING}="exact"'
+_FAILED = 'outcome="error"'
 _TIMED = "Of the calls whose time is exact or inferred."
 _SPEND = "A tool's spend is the writing of its calls, and the sending of its calls and results on every later turn."
 _ONLY_THIS_TOOL = (
     "/d/otel-claude-tools?var-tool=${__value.raw:percentencode}&${__url_time_range}"
-    "&${datasource:queryparam}&${traces:queryparam}&${job:queryparam}&${instance:queryparam}&${agent:queryparam}"
+    "&${datasource:queryparam}&${traces:queryparam}&${job:queryparam}&${agent:queryparam}"
 )
 
 
@@ -47,8 +50,8 @@ def dashboard() -> Dashboard:
 
 def _headlines(board: Board) -> None:
     calls, duration = board.series(table.TOOL_CALLS), board.series(table.TOOL_DURATION)
-    exact = duration.count.where(f'{TIMING}="exact"').total(RANGE)
-    failing = f"{_failure_rate(calls, RANGE, TOOL)} > 0"
+    exact = duration.count.where(_EXACT).total(RANGE)
+    failing = f"{calls.where(_FAILED).total(RANGE, TOOL)}\n/ {_answered(calls).total(RANGE, TOOL)} > 0"
     board.line(
         4,
         number("Tool calls", "In the time range.", calls.total(RANGE), COUNT).decimals(0),
@@ -59,44 +62,48 @@ def _headlines(board: Board) -> None:
         number(
             "Timed exactly",
             "The share of answered calls. To raise it, use @otel_claude.tool, tool_call or run_tools.",
-            share(exact, _answered(calls).total(RANGE)),
+            ratio(exact, _answered(calls).total(RANGE)),
             SHARE,
-        ),
+        ).no_value("None"),
         widths=(3, 3, 5, 5, 5, 3),
     )
 
 
 def _each_tool(board: Board) -> None:
     calls, duration = board.series(table.TOOL_CALLS), board.series(table.TOOL_DURATION)
-    exact = duration.count.where(f'{TIMING}="exact"').total(RANGE, TOOL)
-    result_bytes = board.series(table.RESULT_BYTES).total(RANGE, TOOL)
+    called, answered = calls.total(RANGE, TOOL), _answered(calls).total(RANGE, TOOL)
     spend = _spend(board).total(RANGE, TOOL)
     tools = listing(
         "Each tool",
-        f"In the time range. {_SPEND} One that only ran beside others, untimed, has no percentiles."
-        " A name filters by it.",
+        f"In the time range. {_SPEND} A name filters by it.",
         {TOOL: "Tool"},
         [
-            Column("Calls", f"{calls.total(RANGE, TOOL)} > 0", COUNT, bar=True),
-            Column("Failure rate", _failure_rate(calls, RANGE, TOOL), SHARE, FAILURES),
-            *(Column(f"P{p}", duration.quantile(p / 100, RANGE, TOOL), SECONDS, _SLOW) for p in (50, 95, 99)),
-            Column("Timed exactly", share(exact, _answered(calls).total(RANGE, TOOL)), SHARE),
-            Column("Mean result", f"{result_bytes} / ({_answered(calls).total(RANGE, TOOL)} > 0)", BYTES),
+            Column("Calls", f"{called} > 0", COUNT, bar=True),
+            Column("Failure rate", _failure_rate(calls, RANGE, TOOL), SHARE, FAILURES, settings={"noValue": "0%"}),
+            Column("Mean result", ratio(board.series(table.RESULT_BYTES).total(RANGE, TOOL), answered), BYTES),
             Column("Spend", f"{spend} > 0", DOLLARS, bar=True),
-            Column("Spend a call", f"{spend} / ({calls.total(RANGE, TOOL)} > 0)", DOLLARS),
+            Column("Spend a call", ratio(spend, called), DOLLARS),
         ],
         sort_by="Failure rate",
     )
-    panels.configure(tools, "Tool", {"links": [{"title": "Only this tool", "url": _ONLY_THIS_TOOL}]})
-    board.line(10, tools)
+    times = listing(
+        "Latency of each tool",
+        f"In the time range. {_TIMED} One that only ran beside others, untimed, is not here.",
+        {TOOL: "Tool"},
+        [
+            Column("Timed exactly", f"{duration.count.where(_EXACT).total(RANGE, TOOL)} > 0", COUNT),
+            *(Column(f"P{p}", duration.quantile(p / 100, RANGE, TOOL), SECONDS, _SLOW) for p in (50, 99)),
+        ],
+        sort_by="P99",
+    )
+    for panel in (tools, times):
+        panels.configure(panel, "Tool", {"links": [{"title": "Only this tool", "url": _ONLY_THIS_TOOL}]})
+    board.line(10, tools, times, widths=(15, 9))
 
 
 def _latency(board: Board) -> None:
-    def percentile(p: int) -> panels.Panel:
-        query = {legend(TOOL): board.series(table.TOOL_DURATION).quantile(p / 100, RECENT, TOOL)}
-        return lines(f"Latency, P{p}", _TIMED, query, SECONDS, exemplars=True)
-
-    board.line(8, percentile(50), percentile(95), percentile(99))
+    duration = board.series(table.TOOL_DURATION)
+    board.line(8, *(percentile("Latency", _TIMED, duration, p, TOOL, SECONDS, exemplars=p == 99) for p in (50, 95, 99)))
 
 
 def _failures(board: Board) -> None:
@@ -104,8 +111,8 @@ def _failures(board: Board) -> None:
         8,
         lines(
             "Failure rate by tool",
-            "Of the calls that were answered. The alert is at the dashed line.",
-            {legend(TOOL): _failure_rate(board.series(table.TOOL_CALLS), RECENT, TOOL)},
+            "Of the answered calls of each tool that has failed. The alert is at the dashed line.",
+            {legend(TOOL): _failure_rate(board.series(table.TOOL_CALLS), STEP, TOOL)},
             SHARE,
             mark=0.05,
         ).axis_soft_max(0.1),
@@ -121,24 +128,20 @@ def _failures(board: Board) -> None:
 
 def _volume(board: Board) -> None:
     calls, timed = board.series(table.TOOL_CALLS), board.series(table.TOOL_DURATION).count
-    answered = _answered(calls).per(_MINUTE)
     board.heading("Volume")
     board.line(
         8,
         stacked("Calls per minute", "Whatever their outcome.", {legend(TOOL): calls.per(_MINUTE, TOOL)}, AMOUNT),
-        stacked(
+        lines(
             "Calls per minute by timing",
-            "Inferred is the time between two requests. Untimed calls shared a round, or ran on the server.",
-            {
-                legend(TIMING): timed.per(_MINUTE, TIMING),
-                "untimed": f"clamp_min({answered} - {or_zero(timed.per(_MINUTE), answered)}, 0)",
-            },
+            "Inferred is the time between two requests. The untimed rest shared a round, or ran on the server.",
+            {legend(TIMING): timed.per(_MINUTE, TIMING), "all answered": _answered(calls).per(_MINUTE)},
             AMOUNT,
         ),
         lines(
             "Largest result",
             "A result is paid for again on every later turn.",
-            {legend(TOOL): aggregate("max", f"max_over_time({board.series(table.LARGEST_RESULT)}[{RECENT}])", TOOL)},
+            {legend(TOOL): board.series(table.LARGEST_RESULT).peak(STEP, TOOL)},
             BYTES,
         ),
         stacked("Spend per hour by tool", _SPEND, {legend(TOOL): _spend(board).per(_HOUR, TOOL)}, DOLLARS),
@@ -147,9 +150,7 @@ def _volume(board: Board) -> None:
 
 def _runs(board: Board) -> None:
     def p95(title: str, metric: table.Metric, unit: str) -> panels.Panel:
-        query = board.series(metric).quantile(0.95, RECENT, AGENT)
-        query = f"ceil({query})" if unit == COUNT else query  # or runs of 1 turn would read 0.95
-        return lines(f"{title}, P95", "By agent, when the run ends.", {legend(AGENT): query}, unit, exemplars=True)
+        return percentile(title, "By agent, when the run ends.", board.series(metric), 95, AGENT, unit)
 
     board.heading("Runs")
     board.line(
@@ -165,8 +166,9 @@ def _spend(board: Board) -> Series:
 
 
 def _answered(calls: Series) -> Series:
-    return calls.where('outcome!="unanswered"')
+    return calls.where('outcome=~"ok|error"')
 
 
 def _failure_rate(calls: Series, window: str, *by: str) -> str:
-    return share(calls.where('outcome="error"').total(window, *by), _answered(calls).total(window, *by))
+    failed, answered = calls.where(_FAILED).total(window, *by), _answered(calls).total(window, *by)
+    return ratio(failed, answered) if by else share(failed, answered)

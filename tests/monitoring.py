@@ -17,6 +17,7 @@ import yaml
 from .support import ROOT, eventually, free_port, missing
 
 DEPLOY = ROOT / "deploy"
+ROLLUPS = DEPLOY / "prometheus/rollups.yml"
 DASHBOARDS = {path.stem: json.loads(path.read_text()) for path in sorted((ROOT / "dashboards/json").glob("*.json"))}
 _opener = build_opener(ProxyHandler({}))
 
@@ -81,24 +82,14 @@ def filters(dashboard):
     return [one for one in DASHBOARDS[dashboard]["templating"]["list"] if one.get("includeAll")]
 
 
-def interpolate(query, chosen, range_seconds, step, rate_interval):
+def interpolate(query, chosen, range_seconds, step):
     """As Grafana fills in a query. A filter that is not chosen is All."""
-    values = {"__range": f"{range_seconds}s", "__range_s": f"{range_seconds}", "__interval": f"{step}s", "rollup": ""}
-    values |= {"__rate_interval": f"{rate_interval}s", "__rate_interval_ms": f"{rate_interval}000"}
+    values = {"__range": f"{range_seconds}s", "__range_s": f"{range_seconds}", "__interval": f"{step}s"}
+    values["__interval_ms"] = f"{step}000"
     values |= {one["name"]: one["allValue"] for name in DASHBOARDS for one in filters(name)}
     for name, text in chosen.items():
         values[name] = re.sub(r"[\\$^*{}\[\]+?.()|]", r"\\\g<0>", text).replace("\\", "\\\\").replace('"', '\\"')
     return re.sub(r"\$([a-z_]+)", lambda found: values[found[1]], query)
-
-
-def rollup_query(range_seconds, **chosen):
-    """What the dashboards' `rollup` variable asks."""
-    [variable] = [one for one in DASHBOARDS["cost"]["templating"]["list"] if one["name"] == "rollup"]
-    return interpolate(re.fullmatch(r"query_result\((.+)\)", variable["query"])[1], chosen, range_seconds, 0, 0)
-
-
-def chosen_rollup(prometheus, range_seconds, **form):
-    return "".join(labels["rollup"] for labels, _ in prometheus.query(rollup_query(range_seconds), **form))
 
 
 @contextmanager
@@ -116,6 +107,29 @@ def prometheus(folder, targets, alertmanager=None):
     options = [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/data"]
     options += ["--enable-feature=exemplar-storage", "--rules.alert.resend-delay=1s"]
     with server([program("prometheus"), *options], folder) as address:
+        yield Prometheus(address)
+
+
+@contextmanager
+def replayed(folder, scrapes):
+    """A Prometheus that has these past scrapes, each a time, labels and a registry's samples, and their rollups."""
+
+    def promtool(*arguments):
+        subprocess.run([program("promtool"), "tsdb", "create-blocks-from", *arguments], check=True, capture_output=True)
+
+    with (folder / "scrapes").open("w", encoding="utf-8") as file:
+        for at, target, samples in scrapes:
+            for sample in samples:
+                pairs = (f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in (sample.labels | target).items())
+                print(f"{sample.name}{{{','.join(pairs)}}} {sample.value} {at}", file=file)
+        print("# EOF", file=file)
+    promtool("openmetrics", folder / "scrapes", folder / "data")
+    (folder / "empty.yml").touch()
+    command = [program("prometheus"), f"--config.file={folder}/empty.yml", f"--storage.tsdb.path={folder}/data"]
+    with server(command, folder) as address:
+        span = f"--start={scrapes[0][0]}", f"--end={scrapes[-1][0]}"
+        promtool("rules", *span, f"--url=http://{address}", f"--output-dir={folder}/data", ROLLUPS)
+    with server(command, folder) as address:
         yield Prometheus(address)
 
 

@@ -8,18 +8,19 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 
 import pytest
-from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client import CollectorRegistry
 
 import otel_claude
-from dashboards.promql import Series, growth
+from dashboards.promql import Series
+from dashboards.recording import growth
 from otel_claude import Budget, LimitExceeded, Limits
 from otel_claude.telemetry import table
 from otel_claude.testing import Call, Fail, FakeClaude, Reply
 from tests import monitoring
 from tests.conftest import EXPORTER
-from tests.monitoring import DASHBOARDS, DEPLOY, load, prometheus, promtool_test
+from tests.monitoring import DASHBOARDS, DEPLOY, ROLLUPS, load, prometheus, promtool_test, replayed
 from tests.support import MODEL, agent, failing, free_port, params, result, seconds
-from tests.telemetry.traffic import crowd_a_cap
+from tests.telemetry.traffic import crowd_a_cap, rate_limit
 
 each_dashboard = pytest.mark.parametrize("name", DASHBOARDS)
 PANELS = {
@@ -29,12 +30,12 @@ PANELS = {
     if panel["type"] != "row"
 }
 QUERIES = [(place, target) for place, panel in PANELS.items() for target in panel["targets"] if "expr" in target]
-RANGE_SECONDS, RATE_SECONDS, STEP_SECONDS = 1800, 600, 2
+RANGE_SECONDS, STEP_SECONDS = 1800, 120
 AWKWARD = 'a.b "c" \\ (d|e) $job Ünï'
 
 
 def interpolate(query, chosen):
-    return monitoring.interpolate(query, chosen, RANGE_SECONDS, STEP_SECONDS, RATE_SECONDS)
+    return monitoring.interpolate(query, chosen, RANGE_SECONDS, STEP_SECONDS)
 
 
 @pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")  # files are provisioned in the classic form
@@ -84,15 +85,27 @@ EMITTED = {
 }
 
 
-def test_panels_and_rules_name_only_what_is_emitted_and_panels_show_all_of_it():
-    shown = [found for _, target in QUERIES for found in selectors(target["expr"])]
-    groups = [group for file in ("recording", "alerts") for group in load(DEPLOY / f"prometheus/{file}.yml")["groups"]]
-    alerted = [found for group in groups for rule in group["rules"] for found in selectors(rule["expr"])]
-    assert alerted
-    for name, labels in shown + alerted:
-        assert labels - {"rollup"} <= EMITTED[name], name
-    assert all({"job", "instance"} <= labels for _, labels in shown)
-    assert {re.sub("_(bucket|count|sum)$", "", name) for name, _ in shown} == {m.prometheus_name for m in table.METRICS}
+def test_rules_and_panels_name_only_what_there_is_and_panels_show_every_metric():
+    def rules(path):
+        return [rule for group in load(path)["groups"] for rule in group["rules"]]
+
+    sources = {rule["record"]: rule["expr"] for rule in rules(ROLLUPS)}
+    panels = [target["expr"] for _, target in QUERIES if not target.get("exemplar")]
+    rolled_up = [sources[name] for query in panels for name in re.findall(r"job:[\w:]+", query)]
+    alerts = [rule["expr"] for file in ("recording", "alerts") for rule in rules(DEPLOY / f"prometheus/{file}.yml")]
+    for query in (*panels, *sources.values(), *alerts):
+        for name, labels in selectors(query):
+            assert labels <= EMITTED[name], name
+    shown = {re.sub("_(bucket|count|sum)$", "", name) for query in panels + rolled_up for name, _ in selectors(query)}
+    assert shown == {metric.prometheus_name for metric in table.METRICS}
+
+
+def test_a_query_is_short_and_needs_only_grafanas_times_and_the_filters():
+    filters = {one["name"] for name in DASHBOARDS for one in monitoring.filters(name)}
+    for place, target in QUERIES:
+        assert len(target["expr"]) <= 300, place
+        named = set(re.findall(r"\$([a-z_]+)", target["expr"]))
+        assert "job" in named and named - filters <= {"__range", "__range_s", "__interval", "__interval_ms"}, place
 
 
 def test_the_generator_refuses_a_label_that_a_metric_lacks():
@@ -100,6 +113,8 @@ def test_the_generator_refuses_a_label_that_a_metric_lacks():
         Series(table.TOOL_CALLS).where('tenant="acme"')
     with pytest.raises(ValueError, match="has no label tenant"):
         Series(table.TOOL_CALLS).total("5m", "tenant")
+    with pytest.raises(ValueError, match="has no label error_type"):
+        Series(table.TOOL_DURATION).quantile(0.99, "5m", "error_type")
 
 
 @pytest.mark.slow
@@ -158,7 +173,7 @@ class Traffic:
 
     @contextmanager
     def _run(self, name, script, **settings):
-        fake = FakeClaude(script)
+        fake = FakeClaude(script, headers=rate_limit(900))
         with suppress(LimitExceeded), otel_claude.run(name, **settings) as run:
             yield fake.client()
         self.usd[name] += run.usd
@@ -170,16 +185,14 @@ class Traffic:
 class Viewer:
     """Asks what Grafana would."""
 
-    def __init__(self, server, began):
-        self.server, self.now = server, time.time()
-        steps = math.ceil((self.now - began) / STEP_SECONDS)
-        self.span = {"start": f"{self.now - steps * STEP_SECONDS:.3f}", "end": f"{self.now:.3f}"}
+    def __init__(self, server, now):
+        self.server, self.now, self.span = server, now, {"start": now - RANGE_SECONDS, "end": now}
 
-    def run(self, target, **chosen):
+    def run(self, target, at=None, **chosen):
         """(labels, values) for each series."""
         query = interpolate(target["expr"], chosen)
         if target.get("instant"):
-            return [(labels, [value]) for labels, value in self.server.query(query)]
+            return [(labels, [value]) for labels, value in self.server.query(query, time=at or self.now)]
         found = self.server.api("query_range", query=query, step=STEP_SECONDS, **self.span)["result"]
         return [(one["metric"], [float(value) for _, value in one["values"]]) for one in found]
 
@@ -194,6 +207,10 @@ class Viewer:
             for target in PANELS[place]["targets"]
             for labels, values in self.run(target)
         }
+
+    def areas(self, *place, per):
+        """What each line of a pace adds up to."""
+        return self.lines(*place, reduce=lambda paces: sum(paces) * STEP_SECONDS / per)
 
     def column(self, board, title, heading, by, **chosen):
         panel = PANELS[board, title]
@@ -210,39 +227,62 @@ class Viewer:
 
 @pytest.mark.slow
 def test_every_query_returns_the_known_traffic(tmp_path):
-    """One test, since a Prometheus takes seconds to find its targets."""
-    registry, port, traffic, began = CollectorRegistry(), free_port(), Traffic(), time.time() - 1
+    """Real scrapes, played back half a minute apart, and the rules as they are shipped."""
+    registry, traffic, scrapes = CollectorRegistry(), Traffic(), []
+    began = int(time.time()) - 1500
     budgets = [Budget("tenants", usd=1, per="tenant", window="month"), Budget("all", tokens=10**6, window="total")]
-    otel_claude.instrument(prometheus_registry=registry, prometheus_port=port, budgets=budgets)
-    ledger = registry.restricted_registry([metric.prometheus_name for metric in table.METRICS if metric.from_ledger])
-    idle_worker, _ = start_http_server(0, "127.0.0.1", ledger)
-    with idle_worker, prometheus(tmp_path, [("shop", port), ("shop", idle_worker.server_port)]) as server:
-        for _ in range(2):  # the first scrape finds every series already above 0
-            traffic.play()
-            server.wait_for_scrapes()
-        time.sleep(0.01)
-        viewer = Viewer(server, began)
+    otel_claude.instrument(prometheus_registry=registry, budgets=budgets)
+    ledger = {metric.prometheus_name for metric in table.METRICS if metric.from_ledger}
+
+    def scrape(first_minute, last_minute):
+        samples = [sample for family in registry.collect() for sample in family.samples]
+        for at in range(began + 60 * first_minute, began + 60 * last_minute, 30):
+            scrapes.append((at, {"job": "shop", "instance": "busy"}, samples))
+            scrapes.append((at, {"job": "shop", "instance": "idle"}, [one for one in samples if one.name in ledger]))
+
+    def scrape_inside_a_tool(block):
+        with otel_claude.tool_call(block), FakeClaude().client().messages.create(**params(stream=True)):
+            scrape(12, 18)
+        return result(block)
+
+    for minutes in ((0, 6), (6, 12)):  # the first scrape finds every series already above 0
+        traffic.play()
+        scrape(*minutes)
+    acme, unnamed = otel_claude.balance("tenants", "acme"), otel_claude.balance("tenants")
+    crowd_a_cap()
+    with otel_claude.run("support"):
+        agent(FakeClaude([Call("search"), "Done."]).client(), scrape_inside_a_tool)
+    with replayed(tmp_path, scrapes) as server:
+        viewer = Viewer(server, began + 11 * 60)
         check_cost(viewer, traffic)
         check_sources(viewer, traffic)
         check_tools(viewer)
-        check_guard(viewer, traffic)
-
-        crowd_a_cap()  # only now, since it would change the totals above
-        server.wait_for_scrapes()
-        idle_worker.shutdown()
-        viewer = Viewer(server, began)
+        check_guard(viewer, traffic, acme, unnamed)
+        viewer = Viewer(server, began + 16 * 60)
+        check_what_is_in_flight(viewer, traffic)
         check_that_nothing_is_empty(viewer)
-        check_traces(viewer)
+
+
+def check_what_is_in_flight(viewer, traffic):
+    assert viewer.column("guard", "Calls in flight", "Calls", by="Model") == {MODEL: 1}
+    assert viewer.column("guard", "Tools in flight", "Calls", by="Tool") == {"search": 1}
+    assert viewer.lines("guard", "Runs in flight")["support"] >= 1
+    assert viewer.lines("guard", "Rate limits left")[f"{MODEL} requests"] == 0.9
+    spenders = viewer.column("guard", "Fastest spenders", "Spend", by="Tenant")
+    assert spenders[AWKWARD] == pytest.approx(traffic.usd[AWKWARD])
 
 
 def check_that_nothing_is_empty(viewer):
     for place, target in QUERIES:
         values = [value for _, some in viewer.run(target) for value in some]
-        assert values and all(0 <= value < math.inf for value in values), (place, target["refId"])
-        assert any(values) or "budget_held" in target["expr"], (place, target["refId"])
+        assert bool(values) != target.get("exemplar", False), (place, target["refId"])
+        assert all(0 <= value < math.inf for value in values), (place, target["refId"])
+        assert any(values) or re.search("budget_held|budget_refused|exemplars", target["expr"]), (
+            place,
+            target["refId"],
+        )
         assert not viewer.run(target, job="another"), place
     offered = {one["name"]: viewer.options(one) for name in DASHBOARDS for one in monitoring.filters(name)}
-    assert len(offered.pop("instance")) == 2
     assert offered == {
         "job": {"shop"},
         "agent": {"support", "looper", "watched", "crowded", AWKWARD},
@@ -257,7 +297,7 @@ def check_cost(viewer, traffic):
     assumed = viewer.number("cost", "Spend", model="claude-unheard-of")
     assert viewer.number("cost", "Spend") == approx(spend)
     assert viewer.number("cost", "Spend", agent=AWKWARD) == approx(traffic.usd[AWKWARD])
-    assert viewer.number("cost", "Hourly pace, last 5 min") == approx(spend * 12)
+    assert viewer.number("cost", "Hourly pace, last 5 min", at=viewer.now - 120) == approx(spend / 2 * 12)
     assert viewer.number("cost", "Mean cost of a run") == approx(spend / 10)
     assert viewer.number("cost", "Estimated or assumed") == approx(assumed / spend)
     assert viewer.number("cost", "Estimated or assumed", agent="looper") == 0
@@ -271,13 +311,11 @@ def check_cost(viewer, traffic):
         }
     )
     for by in ("model", "agent", "tenant", "basis"):
-        assert sum(viewer.lines("cost", f"Spend per hour by {by}").values()) == approx(spend * 3600 / RATE_SECONDS)
-    tokens = {
-        kind: rate * RATE_SECONDS / 60 for kind, rate in viewer.lines("cost", "Tokens per minute by kind").items()
-    }
-    assert sum(tokens.values()) == approx(traffic.tokens)
+        assert sum(viewer.areas("cost", f"Spend per hour by {by}", per=3600).values()) == approx(spend)
+    tokens = viewer.areas("cost", "Tokens per minute by kind", per=60)
+    assert tokens["input"] + tokens["output"] == approx(traffic.tokens)
     assert [tokens["cache read"], tokens["cache write"], tokens["thinking"]] == approx([12_000, 22_000, 80])
-    assert viewer.number("cost", "Cache hit rate") == approx(12_000 / (traffic.tokens - tokens["answer"] - 80))
+    assert viewer.number("cost", "Cache hit rate") == approx(12_000 / tokens["input"])
     assert viewer.lines("cost", "API errors", reduce=sum) == {"overloaded_error": 2}
 
 
@@ -291,7 +329,7 @@ def check_sources(viewer, traffic):
     assert list(viewer.lines("tools", "Costliest tool")) == [max(by_tool, key=by_tool.get)]
     assert viewer.column("cost", "Cache misses", "Lost", by="Cause") == approx({"unknown": lost})
     shares = viewer.lines("cost", "Share of spend lost to cache misses")
-    assert (shares["watched"], shares["looper"]) == approx((lost / traffic.usd["watched"], 0))
+    assert shares == approx({"watched": lost / traffic.usd["watched"]})
 
 
 def check_tools(viewer):
@@ -303,21 +341,20 @@ def check_tools(viewer):
     assert viewer.number("tools", "Failure rate") == pytest.approx(2 / 22)
     assert viewer.number("tools", "Timed exactly") == pytest.approx(4 / 22)
     assert column("Calls") == {"search": 6, "lookup": 6, "job_status": 10}
-    assert column("Failure rate") == pytest.approx({"search": 0, "lookup": 2 / 6, "job_status": 0})
+    assert column("Failure rate") == pytest.approx({"lookup": 2 / 6})
     assert viewer.lines("tools", "Most failing tool") == pytest.approx({"lookup": 2 / 6})
     assert viewer.lines("tools", "Turns in a run, P95")["looper"] == 5
     assert column("Mean result") == pytest.approx({"search": 8004 / 6, "lookup": 24 / 6, "job_status": 2})
     assert viewer.lines("tools", "Largest result") == {"search": 2000, "lookup": len("it broke"), "job_status": 2}
-    slowest = max(seconds(span) for span in EXPORTER.get_finished_spans() if span.name == "execute_tool search")
-    assert column("P99")["search"] == pytest.approx(slowest, rel=0.28)  # the width of a bucket
-    assert 0.025 < column("P50")["search"] < column("P95")["search"] < column("P99")["search"]
-    by_timing = viewer.lines("tools", "Calls per minute by timing", reduce=lambda rates: rates[-1] * RATE_SECONDS / 60)
-    assert by_timing == pytest.approx({"exact": 4, "inferred": 16, "untimed": 2})
+    slowest = max([seconds(one) for one in EXPORTER.get_finished_spans() if one.name == "execute_tool search"][:-1])
+    p50, p99 = (viewer.column("tools", "Latency of each tool", name, by="Tool")["search"] for name in ("P50", "P99"))
+    assert 0.025 < p50 < p99 == pytest.approx(slowest, rel=0.28)  # the width of a bucket
+    by_timing = viewer.areas("tools", "Calls per minute by timing", per=60)
+    assert by_timing == pytest.approx({"exact": 4, "inferred": 16, "all answered": 22})
 
 
-def check_guard(viewer, traffic):
-    acme = otel_claude.balance("tenants", "acme")
-    fullest = max(otel_claude.balance("tenants").spent, acme.spent, traffic.tokens / 10**6)
+def check_guard(viewer, traffic, acme, unnamed):
+    fullest = max(unnamed.spent, acme.spent, traffic.tokens / 10**6)
 
     def column(heading, budget):
         return viewer.column("guard", "Budgets", heading, by="Key", budget=budget)
@@ -332,20 +369,26 @@ def check_guard(viewer, traffic):
     assert viewer.number("guard", "Stops", agent="support") == 0
     assert viewer.lines("guard", "Stops by reason", reduce=sum) == {"turns": 2}
     assert viewer.column("guard", "What was stopped", "Stops", by="Agent") == {"looper": 2, "watched": 2}
-    assert 0 < viewer.now - viewer.column("guard", "What was stopped", "Latest", by="Agent")["looper"] / 1000 < 120
+    assert 0 < time.time() - viewer.column("guard", "What was stopped", "Latest", by="Agent")["looper"] / 1000 < 300
     findings = viewer.column("guard", "Findings and their fixes", "Runs", by="Fix")
     assert findings["stalling"] == 2
     assert viewer.number("guard", "Findings") == sum(findings.values())
 
 
-def check_traces(viewer):
+@pytest.mark.slow
+def test_the_panels_lead_to_real_traces(tmp_path):
     """Tempo cannot be run, so of a TraceQL query this shows only that some span has all that it names."""
+    port = free_port()
+    otel_claude.instrument(prometheus_port=port)
+    Traffic().play()
     spans = EXPORTER.get_finished_spans()
-    for place, target in QUERIES:
-        if target.get("exemplar"):
-            found = viewer.server.api("query_exemplars", query=interpolate(target["expr"], {}), **viewer.span)
-            ids = {int(exemplar["labels"]["trace_id"], 16) for one in found for exemplar in one["exemplars"]}
-            assert ids and ids <= {span.context.trace_id for span in spans}, place
+    with prometheus(tmp_path, [("shop", port)]) as server:
+        server.wait_for_scrapes()
+        for place, target in QUERIES:
+            if target.get("exemplar"):
+                found = server.api("query_exemplars", query=interpolate(target["expr"], {}))
+                ids = {int(exemplar["labels"]["trace_id"], 16) for one in found for exemplar in one["exemplars"]}
+                assert ids and ids <= {span.context.trace_id for span in spans}, place
     for place in (("tools", "Failed tool calls"), ("guard", "Stopped runs")):
         named = set(re.findall(r"span\.([\w.]+)", PANELS[place]["targets"][0]["query"]))
         assert named and any(named <= span.attributes.keys() for span in spans), place
