@@ -13,16 +13,39 @@ groups:
           runbook: docs/runbook.md#claudebudgetnearlyspent
 
       # A budget refuses a call that does not fit, so it seldom reaches 100%. The refusal is the sign.
+      # A budget with keys has the next alert, since one tenant's running out should wake nobody.
       - alert: ClaudeBudgetExhausted
         expr: |
-          max by (job, budget) (account:otel_claude_budget_spent:max / (account:otel_claude_budget_limit:max > 0)) >= 1
-          or
-          time() - max by (job, budget) (max_over_time(otel_claude_stop_last_time_seconds{reason="budget"}[10m])) < 600
+          (
+            max by (job, budget) (account:otel_claude_budget_spent:max / (account:otel_claude_budget_limit:max > 0)) >= 1
+            or
+            time() - max by (job, budget) (max_over_time(otel_claude_stop_last_time_seconds{reason="budget"}[10m])) < 600
+          )
+          unless on (job, budget) max_over_time(otel_claude_budget_spent{key!=""}[15m])
         labels:
           severity: critical
         annotations:
           summary: "{{ $labels.job }}: budget {{ $labels.budget }} is refusing calls."
           runbook: docs/runbook.md#claudebudgetexhausted
+
+      # The key's count of refusals has changed in the last 10 minutes.
+      - alert: ClaudeKeyOutOfBudget
+        expr: |
+          (
+            max by (job, budget, key) (otel_claude_budget_refused) > 0
+            unless
+            max by (job, budget, key) (otel_claude_budget_refused)
+              == max by (job, budget, key) (otel_claude_budget_refused offset 10m)
+          )
+          and on (job, budget) otel_claude_budget_spent{key!=""}
+          and on (job, budget) time() - max_over_time(otel_claude_stop_last_time_seconds{reason="budget"}[10m]) < 600
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.job }}: budget {{ $labels.budget }} is refusing
+            {{ with $labels.key }}the calls of {{ . }}{{ else }}calls that have no key{{ end }}.
+          runbook: docs/runbook.md#claudekeyoutofbudget
 
       # The last hour's pace says little about the next weeks, so a reset that is far off takes the last day's.
       - alert: ClaudeBudgetRunningOut
@@ -142,6 +165,16 @@ groups:
           summary: '{{ $labels.job }}: the P99 of {{ $labels.gen_ai_tool_name }} is {{ $value | printf "%.0f" }} s.'
           runbook: docs/runbook.md#claudetoolslow
 
+      - alert: ClaudeToolHung
+        expr: max by (job, gen_ai_agent_name, gen_ai_tool_name) (otel_claude_tools_oldest_seconds{state="running"}) > 300
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.job }}: {{ $labels.gen_ai_agent_name }} has been in a call to {{ $labels.gen_ai_tool_name }}
+            for {{ $value | humanizeDuration }}.
+          runbook: docs/runbook.md#claudetoolhung
+
       # Some agents always take a hundred turns, so each is held to its own past week.
       - alert: ClaudeChainsLong
         expr: |
@@ -161,6 +194,21 @@ groups:
 
   - name: otel-claude-api
     rules:
+      # A long reply can flow for most of an hour, so silence is the sign.
+      - alert: ClaudeCallHung
+        expr: |
+          max by (job, gen_ai_agent_name, gen_ai_request_model) (
+            otel_claude_calls_longest_silence_seconds{state="sent"} > 300
+            or otel_claude_calls_oldest_seconds{state="sent"} > 3600
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.job }}: {{ $labels.gen_ai_agent_name }} has been waiting for {{ $labels.gen_ai_request_model }}
+            for {{ $value | humanizeDuration }}.
+          runbook: docs/runbook.md#claudecallhung
+
       - alert: ClaudeApiErrors
         expr: |
           (
@@ -177,6 +225,19 @@ groups:
           summary: >-
             {{ $labels.job }}: {{ $value | humanizePercentage }} of requests to {{ $labels.gen_ai_request_model }} fail.
           runbook: docs/runbook.md#claudeapierrors
+
+      # One response's figure stands for a minute, so it takes more than one burst.
+      - alert: ClaudeRateLimitNearlyUsed
+        expr: |
+          min by (job, gen_ai_request_model, kind) (otel_claude_rate_limit_remaining / otel_claude_rate_limit_limit) < 0.1
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $labels.job }}: {{ $value | humanizePercentage }} is left of the limit on {{ $labels.kind }}
+            for {{ $labels.gen_ai_request_model }}.
+          runbook: docs/runbook.md#clauderatelimitnearlyused
 
       - alert: ClaudeRateLimited
         expr: |

@@ -47,6 +47,26 @@ def budget(spent, limit=100, resets_in_hours=None, **labels):
     )
 
 
+def refusals(counts, key="acme", last="170"):
+    """The gauges of one key of a budget, and the time of that budget's last stop."""
+    stopped = stop(f"_x3 {last}x30", "budget", budget="day", instance=key)
+    return budget("97x30", key=key) + series(table.BUDGET_REFUSED, counts, **ACME | {"key": key}) + stopped
+
+
+def open_call(silence, age=None, state="sent"):
+    labels = SUPPORT | MODEL | {"state": state}
+    return series(table.LONGEST_SILENCE, silence, **labels) + series(table.OLDEST_CALL, age or silence, **labels)
+
+
+def open_tool(age, state="running"):
+    return series(table.OLDEST_TOOL, age, state=state, **SUPPORT, **SEARCH)
+
+
+def rate_limit(remaining, limit="1000x30", **more):
+    labels = MODEL | {"kind": "requests"} | more
+    return series(table.RATE_LIMIT_REMAINING, remaining, **labels) + series(table.RATE_LIMIT, limit, **labels)
+
+
 def stop(times, reason="turns", action="raise", **labels):
     return series(table.LAST_STOP, times, reason=reason, action=action, **SUPPORT, **labels)
 
@@ -96,12 +116,33 @@ CASES = {
         ("a key with no limit", series(table.BUDGET_SPENT, "900x5", **ACME), 4, QUIET),
     ],
     "ClaudeBudgetExhausted": [
-        ("all spent", budget("100x5"), 4, DAY),
-        ("a first refusal, at 97%", budget("97x5") + stop("_x3 170x5", "budget", budget="day"), 3, DAY),
-        ("both at once", budget("100x5") + stop("_x3 170x5", "budget", budget="day"), 4, DAY),
-        ("97% and no refusal", budget("97x5"), 4, QUIET),
+        ("all spent", budget("100x5", key=""), 4, DAY),
+        ("a first refusal, at 97%", refusals("0x3 1x5", key=""), 4, DAY),
+        ("both at once", budget("100x5", key="") + stop("_x3 170x5", "budget", budget="day"), 4, DAY),
+        ("97% and no refusal", budget("97x5", key=""), 4, QUIET),
+        ("one tenant is refused", refusals("0x3 1x5"), 4, QUIET),
+        ("one tenant has spent it all", budget("100x5"), 4, QUIET),
+        (
+            "a tenant was refused, and the process has gone",
+            budget("97x3 stale") + stop("_x3 170 stale", "budget", budget="day"),
+            8,
+            QUIET,
+        ),
         ("an old refusal", stop("10x20", "budget", budget="day"), 12, QUIET),
         ("a wait that timed out", stop("10x5", "busy", budget="day"), 4, QUIET),
+    ],
+    "ClaudeKeyOutOfBudget": [
+        ("a first refusal", refusals("0x3 1x5"), 4, DAY | {"key": "acme"}),
+        (
+            "only the key that is still refused",
+            refusals("1x30") + refusals("0+1x30", "b", "900"),
+            16,
+            DAY | {"key": "b"},
+        ),
+        ("calls with no key, beside a key", refusals("0x30") + refusals("0x3 1x5", ""), 4, DAY),
+        ("a budget with no keys has its own alert", refusals("0x3 1x5", ""), 4, QUIET),
+        ("ten minutes later", refusals("0x3 1x30"), 16, QUIET),
+        ("old refusals, after a gap", refusals("_x20 5x9"), 25, QUIET),
     ],
     "ClaudeBudgetRunningOut": [
         ("$30 an hour with hours to go", budget("0+0.5x90", resets_in_hours=6), 70, ACME),
@@ -184,6 +225,13 @@ CASES = {
         ("all take 20 s", tool_times((20, 0, 5)), 10, QUIET),
         ("too few calls", tool_times((45, 0, 1)), 7, QUIET),
     ],
+    "ClaudeToolHung": [
+        ("six minutes", open_tool("0+60x9"), 6, SUPPORT | SEARCH),
+        ("four minutes", open_tool("0+60x9"), 4, QUIET),
+        ("it has returned", open_tool("0+60x7 stale"), 8, QUIET),
+        ("a sub-agent is at work", open_tool("0+60x9", "delegating"), 9, QUIET),
+        ("a loop that may have been given up", open_tool("0+60x9", "unanswered"), 9, QUIET),
+    ],
     "ClaudeChainsLong": [
         ("40 turns where 4 are usual", turns((4, 0, 1), (40, 80, 1)), 95, SUPPORT),
         ("40 turns, with no history", turns((40, 0, 1)), 12, SUPPORT),
@@ -191,12 +239,32 @@ CASES = {
         ("10 turns where 2 are usual", turns((2, 0, 1), (10, 80, 1)), 95, QUIET),
         ("too few runs", turns((40, 0, 0.25)), 12, QUIET),
     ],
+    "ClaudeCallHung": [
+        ("silent for six minutes", open_call("0+60x9"), 6, SUPPORT | MODEL),
+        ("nothing but pings for over an hour", open_call("5x70", "0+60x70"), 62, SUPPORT | MODEL),
+        ("silent for four", open_call("0+60x9"), 4, QUIET),
+        ("a reply that flows for forty", open_call("1x70", "0+60x70"), 40, QUIET),
+        ("it waits for money", open_call("0x9", "0+60x9", "waiting"), 9, QUIET),
+        ("it has ended, by OTLP", open_call("0+60x7 0"), 8, QUIET),
+    ],
     "ClaudeApiErrors": [
         ("two kinds add up", attempts(overloaded_error="0+0.4x30", api_error="0+0.4x30"), 15, MODEL),
         ("the first burst", attempts(overloaded_error="_x12 9x10"), 15, MODEL),
         ("one in a hundred", attempts("0+99x30", overloaded_error="0+1x30"), 15, QUIET),
         ("too few", attempts("1x30", overloaded_error="3x30"), 5, QUIET),
         ("rate limits have their own alert", attempts(rate_limit_error="0+5x30"), 15, QUIET),
+    ],
+    "ClaudeRateLimitNearlyUsed": [
+        ("a twentieth is left", rate_limit("50x9"), 3, MODEL | {"kind": "requests"}),
+        (
+            "beside an idle worker",
+            rate_limit("0x9") + rate_limit("1000x9", instance="b"),
+            3,
+            MODEL | {"kind": "requests"},
+        ),
+        ("a fifth is left", rate_limit("200x9"), 3, QUIET),
+        ("one burst", rate_limit("900 900 10 10 1000"), 3, QUIET),
+        ("no longer known, in multiprocess mode", rate_limit("0x9", "0x9"), 3, QUIET),
     ],
     "ClaudeRateLimited": [
         ("a third", attempts(rate_limit_error="0+5x30"), 15, MODEL),
@@ -233,7 +301,7 @@ def test_each_alert_has_a_section_in_the_runbook():
 
 
 @pytest.mark.slow
-def test_a_budget_stop_reaches_a_webhook(tmp_path):
+def test_a_tenants_stop_reaches_a_webhook_by_name_and_is_no_page(tmp_path):
     port, tenant = free_port(), 'A "B" {{ .C }} \\ Ünï'
     with alertmanager(tmp_path) as (address, delivered), prometheus(tmp_path, [("shop", port)], address) as server:
         otel_claude.instrument(prometheus_port=port, budgets=[Budget("each", usd=0.05, per="tenant", window="total")])
@@ -248,9 +316,10 @@ def test_a_budget_stop_reaches_a_webhook(tmp_path):
         eventually(lambda: len({alert["labels"]["alertname"] for alert in delivered}) >= 2, timeout=60)
 
     alerts = {alert["labels"]["alertname"]: alert for alert in delivered}
-    assert alerts.keys() == {"ClaudeBudgetExhausted", "ClaudeBudgetNearlySpent"}
+    assert alerts.keys() == {"ClaudeKeyOutOfBudget", "ClaudeBudgetNearlySpent"}
     assert 0.04 < otel_claude.balance("each", tenant).spent < 0.05
-    assert alerts["ClaudeBudgetExhausted"]["labels"]["severity"] == "critical"
-    assert alerts["ClaudeBudgetExhausted"]["annotations"]["summary"] == "shop: budget each is refusing calls."
+    assert {alert["labels"]["severity"] for alert in delivered} == {"warning"}
+    summary = alerts["ClaudeKeyOutOfBudget"]["annotations"]["summary"]
+    assert summary == f"shop: budget each is refusing the calls of {tenant}."
     summary = alerts["ClaudeBudgetNearlySpent"]["annotations"]["summary"]
     assert re.fullmatch(rf"shop: budget each for {re.escape(tenant)} has spent [89]\d\.\d+% of its usd\.", summary)
