@@ -7,7 +7,7 @@ import time
 
 from opentelemetry import metrics, trace
 
-from . import background, forks
+from . import background, forks, live
 from .backends import Backends
 from .context import origin
 from .engine import runs
@@ -73,6 +73,7 @@ def at_exit(must_flush: bool) -> None:
     for block in list(tracker.blocks):
         runs.close(block, None, time.time_ns())
     runs.end_waiting_runs(installed.latest)
+    live.writer.withdraw()
     for ledger in _all_ledgers():
         ledger.close()
     notices.finish(_LAST_NOTICES_SECONDS)
@@ -94,5 +95,6 @@ def _forked() -> None:
 background.every_tick(_review_streams)
 background.every_tick(tend_ledgers)
 background.every_tick(_end_idle_runs)
+background.every_tick(live.writer.tick)
 background.every_tick(backends.tick)
 forks.in_child(_forked)

@@ -61,6 +61,7 @@ def set_limit(
 def pause(**labels: Key) -> bool:
     """Refuse the calls that have all of these labels, or with none, every call, in every process.
 
+    `run_id=` picks one run, with those inside it. Matching streams end too, where that stops their bill.
     False if that pause was in force already. Raises `StoreError` if the store is down.
     """
     return _set_paused("pause", labels, True)

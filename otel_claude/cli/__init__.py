@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from . import budgets, check, demo, doctor, pause, report, spend, stack
+from . import budgets, check, demo, doctor, pause, report, spend, stack, top
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -23,6 +23,7 @@ app.command()(check.check)
 app.command()(doctor.doctor)
 app.command()(stack.stack)
 app.command()(spend.spend)
+app.command()(top.top)
 app.command()(pause.pause)
 app.command()(pause.resume)
 app.add_typer(budgets.app, name="budgets")

@@ -8,15 +8,17 @@ from typing import Annotated
 import msgspec
 import typer
 
+from .. import live
 from ..ledger import history
-from ..ledger.controls import Pause, Pauses, checked_pause, described, set_paused
+from ..ledger.controls import RUN_ID, Pause, Pauses, checked_pause, described, set_paused
 from ..ledger.stores.base import Store
 from .store import ConfigOption, StoreOption, checked_url, opened, shown
 from .terminal import escaped, fail, print_json, warn
 
 _MOST_SHOWN = 20
 _Labels = Annotated[
-    list[str] | None, typer.Argument(metavar="[LABEL=VALUE]...", help="Such as tenant=acme. With none, all calls.")
+    list[str] | None,
+    typer.Argument(metavar="[LABEL=VALUE]...", help="Such as tenant=acme or run_id=ID. With none, all calls."),
 ]
 
 
@@ -27,15 +29,18 @@ def pause(
     only_list: Annotated[bool, typer.Option("--list", help="Pause nothing, and list the pauses in force.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the pauses in force as JSON.")] = False,
 ) -> None:
-    """Refuse the calls that have all of these labels, in every process, until `resume`."""
+    """Refuse the calls that have all of these labels, and end their streams, in every process, until `resume`."""
     if only_list and labels:
         fail("--list takes no labels", 2)
-    url, wanted = checked_url(store, config), _parsed(labels)
+    url, wanted = checked_url(store, config), parsed_labels(labels)
     with opened(url) as ledger:
         is_new = not only_list and set_paused(ledger, wanted, True)
         pauses = Pauses.read(ledger).all
-        if is_new and not _has_spent_lately(ledger, wanted):
-            warn(f"the store knows of no {described(wanted)} since yesterday. Check the spelling.")
+        if is_new and not live.read(ledger, wanted).runs:
+            if RUN_ID in wanted:
+                warn("no such run is in flight. `otel-claude top` lists those that are.")
+            elif not _has_spent_lately(ledger, wanted):
+                warn(f"the store knows of no {described(wanted)} since yesterday. Check the spelling.")
     if as_json:
         print_json(msgspec.to_builtins(pauses))
     elif only_list:
@@ -46,7 +51,7 @@ def pause(
 
 def resume(labels: _Labels = None, store: StoreOption = None, config: ConfigOption = None) -> None:
     """Lift the pause that has exactly these labels. Other pauses stay."""
-    url, wanted = checked_url(store, config), _parsed(labels)
+    url, wanted = checked_url(store, config), parsed_labels(labels)
     with opened(url) as ledger:
         was_paused = set_paused(ledger, wanted, False)
         left = Pauses.read(ledger).all
@@ -68,7 +73,7 @@ def _has_spent_lately(store: Store, labels: dict[str, str]) -> bool:
     return any(known.items() <= row.items() for row in rows)
 
 
-def _parsed(pairs: list[str] | None) -> dict[str, str]:
+def parsed_labels(pairs: list[str] | None) -> dict[str, str]:
     labels: dict[str, str] = {}
     for pair in pairs or ():
         name, _, value = pair.partition("=")

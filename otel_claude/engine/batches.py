@@ -30,6 +30,7 @@ from ..ledger.units import TOKENS, USD, Amounts, fits
 from ..offload import in_background
 from ..pricing.cost import bill, quote
 from ..pricing.rates import PriceList
+from ..runs.state import RunState
 from ..runs.tracker import tracker
 from ..stop import LimitExceeded, Stop
 from . import reading
@@ -63,12 +64,12 @@ class BatchHold(Struct, frozen=True):
         self.ledger.write()
 
 
-def hold_batch(setup: Setup, accounts: Accounts, keys: Keys, body: Json) -> BatchHold | None:
+def hold_batch(setup: Setup, accounts: Accounts, keys: Keys, run: RunState | None, body: Json) -> BatchHold | None:
     """Raises `LimitExceeded`. `None` follows a fault of ours, where no budget applies. May block on the store."""
     try:
         background.start()
         requests = [as_dict(as_dict(one).get("params")) for one in as_list(body["requests"])]
-        outcome = _hold(setup.prices, accounts, keys, requests)
+        outcome = _hold(setup.prices, accounts, keys, run, requests)
     except StoreError:
         outcome = store_down(None, 0)
     except Exception as error:
@@ -83,14 +84,16 @@ def hold_batch(setup: Setup, accounts: Accounts, keys: Keys, body: Json) -> Batc
     raise LimitExceeded(outcome.text, **facts)
 
 
-def _hold(prices: PriceList, accounts: Accounts, keys: Keys, requests: Sequence[Json]) -> BatchHold | Stop:
+def _hold(
+    prices: PriceList, accounts: Accounts, keys: Keys, run: RunState | None, requests: Sequence[Json]
+) -> BatchHold | Stop:
     ledger, labels = accounts.ledger, history.members(keys | _TIER)
     needed, allowance = _worst_case(prices, requests)
     models = {reading.bare_request(params).model for params in requests}
     model = models.pop() if len(models) == 1 else None
     guess = history.entry(labels, model, Sums(needed[USD], needed[USD], len(requests)))
     while True:  # until the store is as it was when we looked
-        caps, pause, assumed = accounts.terms(keys)
+        caps, pause, assumed = accounts.terms(keys, run)
         if pause is not None:
             return paused(pause)
         with suppress(Outdated):

@@ -6,7 +6,7 @@ import heapq
 import logging
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..faults import contained, log_once
 from ..stop import Stop
@@ -20,6 +20,9 @@ from .notices import Notice, Notices
 from .stores.base import REFUSED, Account, Claim, Controls, Level, Mark, Sums
 from .units import UNITS, USD
 from .webhook import Webhook
+
+if TYPE_CHECKING:
+    from ..runs.state import RunState
 
 MOST_GAUGED_KEYS = 100
 _GAUGES_FRESH_SECONDS = 0.25  # several gauges are read in one collection
@@ -53,17 +56,17 @@ class Accounts:
         notices = Notices(self.budgets, ledger, on_notice, None if webhook is None else Webhook(webhook))
         ledger.on_charged, ledger.on_first_mark = contained(notices.review), contained(notices.send)
 
-    def terms(self, keys: Keys) -> Terms:
+    def terms(self, keys: Keys, run: RunState | None) -> Terms:
         """It asks the store only if the call seems paused, to see whether it still is."""
         controls = self.ledger.controls
-        if controls.pauses.matching(keys):
+        if controls.pauses.matching(keys, run):
             self.ledger.refresh_controls(list(controls.pauses.assumed))
         pauses, caps = controls.pauses, []
         assumed = dict(pauses.assumed)
         for budget, unit in self._pairs:
             if cap := self._cap(budget, unit, budget.key(keys), assumed):
                 caps.append(cap)
-        return Terms(caps, pauses.matching(keys), assumed)
+        return Terms(caps, pauses.matching(keys, run), assumed)
 
     def look_up(self, caps: Sequence[Any], assumed: Controls) -> list[Level]:
         """A hold that cannot be granted is answered with the levels, in one step."""

@@ -13,7 +13,7 @@ import itertools
 import logging
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -28,6 +28,9 @@ from .line import Waiter, line
 from .sizing import Kind, Need, Plan, Room
 from .stores.base import Controls, Level, Outdated, StoreError
 from .units import fits
+
+if TYPE_CHECKING:
+    from ..runs.state import RunState
 
 UNREAD_SECONDS = 30
 _HURRY_SECONDS, _HURRY_SHARE = 2, 0.75
@@ -47,7 +50,7 @@ class Applicant(Struct, frozen=True):
     run_caps: Sequence[Cap]
     keys: Keys
     model: str
-    run_began: int
+    run: RunState
     patience: float
     """The most seconds to wait."""
     open_streams: Sequence[Hold]
@@ -90,7 +93,9 @@ class Admission(Struct, eq=False):
     def hold_nothing(self) -> None:
         """Nothing can refuse this hold, and the store hears only of its charge."""
         keys, accounts = self._applicant.keys, self._accounts
-        self.hold = self._new_hold([*self._applicant.run_caps, *(accounts.terms(keys).caps if accounts else ())], False)
+        self.hold = self._new_hold(
+            [*self._applicant.run_caps, *(accounts.terms(keys, None).caps if accounts else ())], False
+        )
         open_holds.add(self.hold)
         self._unsettled.append(self.hold)
         self._leave()
@@ -110,7 +115,7 @@ class Admission(Struct, eq=False):
     def _caps(self) -> Sequence[Cap]:
         if self._accounts is None:
             return self._applicant.run_caps
-        budgets, pause, self._assumed = self._accounts.terms(self._applicant.keys)
+        budgets, pause, self._assumed = self._accounts.terms(self._applicant.keys, self._applicant.run)
         if pause is not None:
             raise Refused(paused(pause), None)
         return [*self._applicant.run_caps, *budgets]
@@ -232,7 +237,7 @@ class Admission(Struct, eq=False):
         return is_blocked or (not hold.grows and hold in applicant.open_streams)
 
     def _waiter(self) -> Waiter:
-        self.waiter = self.waiter or Waiter((self._applicant.run_began, next(_tickets)))
+        self.waiter = self.waiter or Waiter((self._applicant.run.started_at, next(_tickets)))
         return self.waiter
 
     def _wait(self, cap: Cap, spent: int, longest: float) -> float:

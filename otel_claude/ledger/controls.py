@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .. import checks
 from .budgets import BudgetKey, KeyText, key_of, stored_key
@@ -22,7 +22,12 @@ from .labels import MOST_LABELS, Keys, as_listed, bounded, checked_key, checked_
 from .stores.base import Account, Controls, Outdated, Store
 from .units import TOKENS, UNITS, to_units
 
+if TYPE_CHECKING:
+    from ..runs.state import RunState
+
 MOST_PAUSES = 10_000
+RUN_ID = "run_id"
+"""In a pause, the ID of a call's run or of one around it. A label of that name matches too."""
 _MOST_KNOWN_LIMITS = 100_000
 _LIMIT, _PAUSES, _PAUSES_VERSION = "limit:", "pauses", "pauses-version"
 
@@ -57,10 +62,15 @@ class Pauses:
         found = store.controls([_PAUSES_VERSION, _PAUSES])
         return cls(found[_PAUSES_VERSION], found[_PAUSES])
 
-    def matching(self, keys: Keys) -> Pause | None:
+    def matching(self, keys: Keys, run: RunState | None = None) -> Pause | None:
         for names, pauses in self._by_names.items():
             if pause := pauses.get(tuple(bounded(keys.get(name)) for name in names)):
                 return pause
+            for outer in run.lineage if run is not None and RUN_ID in names else ():
+                if pause := pauses.get(
+                    tuple(outer.id if name == RUN_ID else bounded(keys.get(name)) for name in names)
+                ):
+                    return pause
         return None
 
 

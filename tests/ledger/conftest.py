@@ -3,6 +3,7 @@ from contextlib import closing
 import pytest
 
 import otel_claude
+from otel_claude import live
 from otel_claude.testing import FakeClaude
 
 from .support import REPLY, Relay
@@ -14,7 +15,8 @@ def fake():
 
 
 @pytest.fixture
-def relay(redis_server):
+def relay(redis_server, monkeypatch):
+    monkeypatch.setattr(live, "EVERY_SECONDS", float("inf"))  # tests count the round trips of calls
     with closing(Relay(redis_server.port)) as relay:
         yield relay
         otel_claude.uninstrument()

@@ -77,7 +77,7 @@ def _holder(client: Any, options: Any) -> Callable[[], BatchHold | None] | None:
         return None
     run = origin().run
     keys = (run.keys if run else {}) | {PROVIDER: ClientEndpoint.of(client, options).billed_by()}
-    return partial(hold_batch, setup, setup.accounts, keys, body_of(options))
+    return partial(hold_batch, setup, setup.accounts, keys, run, body_of(options))
 
 
 async def _off_loop(take_hold: Callable[[], BatchHold | None]) -> BatchHold | None:

@@ -190,6 +190,11 @@ class Store(Protocol):
 
     def batch(self, batch_id: str) -> str | None: ...
 
+    def keep_listing(self, worker: str, listing: bytes, seconds: int) -> None:
+        """A worker's list of its runs in flight, which is forgotten after `seconds`."""
+
+    def listings(self) -> list[bytes]: ...
+
     def close(self) -> None: ...
 
 

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import hashlib
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib.resources import files
+from operator import methodcaller
 from typing import Any, TypeVar
 
 import msgspec
@@ -21,6 +23,7 @@ from .base import (
     DAY,
     FORMAT,
     HISTORY_KEPT_SECONDS,
+    HOUR,
     WRITER_KEPT_SECONDS,
     Account,
     Charge,
@@ -43,6 +46,7 @@ _MOST_KEYS = 3000  # ElastiCache Serverless refuses a command with more than 3,9
 # One hash tag for all: a hold on several budgets is one script, so on Redis Cluster they must share a slot.
 _PREFIX = f"{{otel-claude}}:{FORMAT}:"
 _GROUPS, _CONTROLS, _ESTIMATES, _LAPSES = (_PREFIX + name for name in ("groups", "controls", "estimates", "lapses"))
+_WORKERS = f"{_PREFIX}workers"
 
 
 class _Keys(list[str]):
@@ -178,6 +182,25 @@ class RedisStore:
     def batch(self, batch_id: str) -> str | None:
         record = self._ask(lambda client: client.get(f"{_PREFIX}batch:{batch_id}"))
         return None if record is None else str(record.decode())
+
+    def keep_listing(self, worker: str, listing: bytes, seconds: int) -> None:
+        def keep(client: Any) -> None:
+            steps, key, now = client.pipeline(transaction=False), f"{_PREFIX}listing:{worker}", time.time()
+            if seconds:
+                steps.set(key, listing, ex=seconds)
+                steps.zadd(_WORKERS, {key: now})
+                steps.zremrangebyscore(_WORKERS, 0, now - HOUR)  # generous, since these are the workers' clocks
+                steps.expire(_WORKERS, seconds)
+            else:
+                steps.delete(key)
+                steps.zrem(_WORKERS, key)
+            steps.execute()
+
+        self._ask(keep)
+
+    def listings(self) -> list[bytes]:
+        keys = self._ask(lambda client: client.zrange(_WORKERS, 0, -1))
+        return [one for page in _pages(keys) for one in self._ask(methodcaller("mget", page)) if one is not None]
 
     def close(self) -> None:
         """The client closes itself once no thread uses it. Closing it here would break a command in flight."""

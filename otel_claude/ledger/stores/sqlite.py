@@ -115,6 +115,13 @@ class SqliteStore:
         rows = self._calls.read(_rows, "SELECT record FROM batches WHERE id = ?", (batch_id,))
         return str(rows[0][0]) if rows else None
 
+    def keep_listing(self, worker: str, listing: bytes, seconds: int) -> None:
+        self._calls.write(_rows, "REPLACE INTO listings VALUES (?,?,?)", (worker, time.time() + seconds, listing))
+
+    def listings(self) -> list[bytes]:
+        rows = self._reports.read(_rows, "SELECT listing FROM listings WHERE expires > ?", (time.time(),))
+        return [listing for (listing,) in rows]
+
     def close(self) -> None:
         self._reports.close()
         self._calls.close()
@@ -293,6 +300,7 @@ def _forget_expired(database: Database) -> bool:
     now = time.time()
     old: list[tuple[str, str, str, tuple[object, ...]]] = [
         ("writers", "id", "seen < ?", (now - WRITER_KEPT_SECONDS,)),
+        ("listings", "worker", "expires < ?", (now,)),
         ("batches", "id", "expires < ?", (now,)),
         ("estimates", "id", "deadline < ?", (now - HISTORY_KEPT_SECONDS[DAY],)),
     ]

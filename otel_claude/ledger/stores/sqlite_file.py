@@ -35,6 +35,7 @@ _TABLES = {
     "history": f"length INT, start INT, key TEXT, {' INT, '.join(SUMS)} INT, PRIMARY KEY (length, start, key)",
     "estimates": "id TEXT PRIMARY KEY, deadline REAL, entry TEXT",
     "batches": "id TEXT PRIMARY KEY, record TEXT, expires REAL",
+    "listings": "worker TEXT PRIMARY KEY, expires REAL, listing BLOB",
 }
 
 

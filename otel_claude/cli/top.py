@@ -1,0 +1,143 @@
+"""`otel-claude top`: the runs in flight in every worker that shares the store."""
+
+from __future__ import annotations
+
+import heapq
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated
+
+import msgspec
+import typer
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from .. import live
+from ..engine.activity import RateLimit
+from ..ledger.controls import Pauses
+from ..ledger.stores.base import Store, StoreError
+from .pause import parsed_labels
+from .store import ConfigOption, StoreOption, checked_url, opened, shown
+from .terminal import NOTHING, counted, dollars, escaped, name, note, print_json
+
+_REFRESH_SECONDS = 0.9
+_PIPED_WIDTH, _PIPED_HEIGHT = 160, 60
+_MOST_LIMITS, _MOST_STUCK = 3, 5
+_LOW_LIMIT, _STUCK_SECONDS = 0.1, 300  # as in the alerts
+
+
+def top(
+    labels: Annotated[
+        list[str] | None, typer.Argument(metavar="[LABEL=VALUE]...", help="Only such runs, as in tenant=acme.")
+    ] = None,
+    store: StoreOption = None,
+    config: ConfigOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every run once, as JSON.")] = False,
+) -> None:
+    """Watch the runs in flight in every worker, the fastest spender first."""
+    url, wanted = checked_url(store, config), parsed_labels(labels)
+    console = Console(markup=False, emoji=False, highlight=False)
+    with opened(url) as ledger:
+        if as_json:
+            print_json(msgspec.to_builtins(live.read(ledger, wanted).runs))
+        elif console.is_terminal and not console.is_dumb_terminal:
+            _watch(console, ledger, url, wanted)
+        else:
+            console.size = _PIPED_WIDTH, _PIPED_HEIGHT
+            console.print(_screen(console, ledger, url, wanted))
+
+
+def _watch(console: Console, store: Store, url: str, wanted: dict[str, str]) -> None:
+    """The last screen stays after Ctrl-C, so that a run's ID can be copied from it."""
+    first = _screen(console, store, url, wanted)  # a store that never answers is an error
+    with suppress(KeyboardInterrupt), Live(first, console=console, auto_refresh=False) as display:
+        while True:
+            display.refresh()
+            time.sleep(_REFRESH_SECONDS)
+            try:
+                display.update(_screen(console, store, url, wanted))
+            except StoreError as error:
+                display.update(Text(escaped(f"Trying again: {error}"), "red"))
+
+
+def _screen(console: Console, store: Store, url: str, wanted: dict[str, str]) -> RenderableType:
+    listing = live.read(store, wanted)
+    rows = listing.runs
+    head = [_totals(rows, url), *map(_rate_limit, listing.rate_limits[:_MOST_LIMITS])]
+    for line in head:
+        line.no_wrap, line.overflow = True, "ellipsis"
+    if not rows:
+        return Group(*head)
+    room = max(2, console.height - len(head) - 6)
+    fastest, stuck = rows, []
+    if len(rows) > room:  # a run that hangs spends nothing, and would be the last to show
+        places = min(_MOST_STUCK, room // 2)
+        fastest = rows[: room - places - 1]
+        stuck = heapq.nlargest(places, rows[len(fastest) :], key=lambda row: row.doing_seconds)
+    table = _table(fastest, stuck, len(rows) - len(fastest), Pauses.read(store), console.width)
+    return Group(*head, Text(), table, note("To stop a run: otel-claude pause run_id=ID"))
+
+
+def _totals(rows: Sequence[live.Row], url: str) -> Text:
+    if not rows:
+        return Text(escaped(f"No runs are in flight in {shown(url)}."))
+    ids = {row.run_id for row in rows}
+    outermost = [row for row in rows if row.parent_id not in ids]
+    runs, workers = counted(len(rows), "run"), counted(len({row.worker for row in rows}), "worker")
+    pace, spent = sum(row.usd_per_minute for row in outermost), sum(row.usd for row in outermost)
+    return Text(f"{runs} in {workers}: {dollars(pace)} a minute, and {dollars(spent)} so far", "bold")
+
+
+def _rate_limit(limit: RateLimit) -> Text:
+    share, what = limit.remaining / limit.limit, limit.kind.replace("_", " ")
+    words = f"Rate limit of {limit.model}: {share:.0%} left of {limit.limit:,} {what}"
+    return Text(escaped(words), "bold red" if share < _LOW_LIMIT else "dim")
+
+
+def _table(fastest: Sequence[live.Row], stuck: Sequence[live.Row], rest: int, pauses: Pauses, width: int) -> Table:
+    cells = [_cells(row, pauses) for row in (*fastest, *stuck)]
+    columns = ["Run", "Agent", "Tenant", "$/min", "Spent", "Turns", "Age", "Doing", "For", "Labels"]
+    if width < 120 or not any(row["Labels"] for row in cells):
+        columns.remove("Labels")
+    if width < 100:
+        columns.remove("Age")
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, int(width >= 100), 0, 0), border_style="dim")
+    for column in columns:
+        if column in ("Agent", "Tenant", "Doing", "Labels"):
+            table.add_column(column)  # rich narrows only the columns that may wrap, and their cells end in "…"
+        else:
+            table.add_column(column, justify="left" if column == "Run" else "right", no_wrap=True)
+    for place, row in enumerate(cells):
+        if place == len(fastest):
+            table.add_row(note(f"{rest:,} more, e.g."))
+        for cell in row.values():
+            cell.no_wrap, cell.overflow = True, "ellipsis"
+        table.add_row(*(row[column] for column in columns))
+    return table
+
+
+def _cells(row: live.Row, pauses: Pauses) -> dict[str, Text]:
+    labels = {"session": row.session, **row.labels}
+    doing = row.doing.rpartition(", for ")[0]
+    is_stuck = row.doing_seconds > _STUCK_SECONDS and doing != "idle"
+    return {
+        "Run": Text(escaped(row.run_id)),
+        "Agent": name(row.agent, NOTHING),
+        "Tenant": name(row.tenant, NOTHING),
+        "$/min": Text(f"{row.usd_per_minute:,.2f}"),
+        "Spent": Text(dollars(row.usd)),
+        "Turns": Text(f"{row.turns:,}"),
+        "Age": Text(_clock(row.seconds)),
+        "Doing": Text.assemble(("paused: " if pauses.matching(row.keys) else "", "yellow"), name(doing)),
+        "For": Text(_clock(row.doing_seconds), "bold red" if is_stuck else ""),
+        "Labels": Text(escaped(" ".join(f"{label}={value}" for label, value in labels.items() if value is not None))),
+    }
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(int(seconds), 60)
+    return f"{minutes}:{seconds:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
