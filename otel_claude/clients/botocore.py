@@ -19,7 +19,7 @@ from ..engine.attempt import Attempt
 from ..engine.inputs import BEDROCK, Delivery
 from ..engine.streams import ReplyWatch
 from ..engine.turn import Turn
-from ..formats.encoding import Json
+from ..formats.encoding import Json, as_dict, decode
 from ..hooks import Args, Function, Hook, Kwargs
 from .errors import error_type, is_gateways_timeout, may_be_billed, status_type
 from .httpx import is_passed_on
@@ -76,11 +76,11 @@ def _begin(
     if operation_model.name not in _OPERATIONS or (is_sending.get() and is_passed_on()):
         return None
     url, context = urlsplit(request_dict["url"]), request_dict["context"]
-    wire = recognise(unquote(url.path), request_dict["body"]) if url.path.endswith(ENDINGS) else None
+    server = url.hostname or "", url.port or (80 if url.scheme == "http" else 443)
+    wire = recognise(server, unquote(url.path), request_dict["body"]) if url.path.endswith(ENDINGS) else None
     if wire is None:
         return None
-    region, port = context.get("client_region") or "", url.port or (80 if url.scheme == "http" else 443)
-    endpoint = WireEndpoint(BEDROCK, region, url.hostname or "", port, wire.sent["messages"])
+    endpoint = WireEndpoint(BEDROCK, context.get("client_region") or "", *server, wire)
     turn = begin_turn(lambda: endpoint, wire.body)
     if turn is not None:
         context[_CALL] = _Call(turn, wire, endpoint, request_dict)
@@ -98,6 +98,7 @@ def _get_response(sending: Any, kind: type[BotocoreSender], request: Any, operat
     delivery = Delivery(
         is_async=kind is AiobotocoreSender,
         is_stream=call.wire.is_stream,
+        can_change=bool(call.wire.sent),
         can_repeat=not call.wire.is_stream,
         timeout=context["client_config"].read_timeout,
     )
@@ -116,8 +117,11 @@ class BotocoreSender(Sender):
     _changed: Json | None = None
     _content: bytes | None = None
     """The body of the last response, unless that is a stream."""
+    _hides_thinking: bool = False
+    """Thinking that follows words of ours would be rejected in the caller's history, which lacks them."""
 
     def change(self, changes: Json) -> None:
+        self._hides_thinking = self._call.wire.spoils_thinking(changes)
         self._changed = self._call.unsigned | {"body": self._call.wire.changed(changes)}
 
     def transmit(self) -> Any:
@@ -144,9 +148,14 @@ class BotocoreSender(Sender):
         elif self._content is not None:
             reply = api.read_body(self._content)
             attempt.settle(reply if reply.source else None, reply.error)
+            if self._hides_thinking:
+                message = parsed["output"]["message"]
+                message["content"] = [block for block in message["content"] if "reasoningContent" not in block]
         else:
             events = parsed.get("stream") or parsed["body"]
             raw = events._raw_stream
+            if self._hides_thinking:
+                events._event_generator = self._filtered(events._event_generator, _NoThinking().passes)
             events._raw_stream = self._tap(raw, ReplyWatch(attempt, api.stream_reader(attempt.saw_tool_use)))
             if attempt.hold is not None:
                 note_stream(attempt.hold)
@@ -154,6 +163,9 @@ class BotocoreSender(Sender):
 
     def _tap(self, raw: Any, watch: ReplyWatch) -> object:
         return _Urllib3Tap(_Body(raw), watch)
+
+    def _filtered(self, events: Any, passes: Function) -> object:
+        return filter(passes, events)
 
 
 class AiobotocoreSender(BotocoreSender):
@@ -170,6 +182,19 @@ class AiobotocoreSender(BotocoreSender):
 
     def _tap(self, raw: Any, watch: ReplyWatch) -> object:
         return _AiohttpTap(_Body(raw), watch)
+
+    def _filtered(self, events: Any, passes: Function) -> object:
+        return (event async for event in events if passes(event))
+
+
+class _NoThinking(set[object]):
+    """The indexes of a stream's thinking blocks."""
+
+    def passes(self, event: Any) -> bool:
+        payload = decode(event.payload)
+        if "reasoningContent" in as_dict(payload.get("delta")):
+            self.add(payload.get("contentBlockIndex", 0))
+        return payload.get("contentBlockIndex") not in self
 
 
 def _refilled(raw: Any, content: bytes) -> Any:

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import re
 import sys
+import time
 from functools import partial
 from types import FrameType
 from typing import Any
 
 from .. import hooks
+from ..context import origin
 from ..engine.attempt import Attempt
-from ..engine.inputs import Delivery
+from ..engine.inputs import Delivery, Origin
+from ..faults import contained
 from ..formats.apis import WholeReader
 from ..formats.encoding import Json
 from ..formats.stream import BodyReader
 from ..hooks import Args, Function, Hook, Kwargs
-from . import responses
+from . import responses, routed
 from .errors import status_type
 from .sender import InTurn, Sender, begin_turn, is_sending
-from .wire import ENDINGS, WireCall, WireEndpoint, platform_of, recognise
+from .wire import ENDINGS, SHARED_ENDINGS, WireCall, WireEndpoint, platform_of, recognise
 
 _KEYS = ("x-api-key", "api-key", "authorization")
-_BODY_SIGNATURES = {"x-amz-content-sha256", "content-digest", "content-md5", "digest", "signature"}
+_SIGNS = re.compile(r"signature|hmac|digest|md5|sha-?\d|checksum|\b(?:sig|sign|hash)\b")
+_OF_THE_OLD_BODY = (b"content-length", b"transfer-encoding", b"content-encoding")
 _PASS_REQUESTS_ON = ("_attempt_request", "_send_single_request", "_do_get_response")  # of anthropic, httpx and botocore
 _RUN_EVENT_HOOKS = ("_send_handling_auth", "_emit")  # of httpx and botocore
 
@@ -43,9 +48,13 @@ def _attach(library: str) -> None:
 
 
 def _send(original: Function, client: Any, args: Args, kwargs: Kwargs) -> Any:
-    sender = _begin(original, args, kwargs, is_async=False) if _may_be_claude(args, kwargs) else None
-    if sender is None:
+    if not _may_be_claude(args, kwargs):
         return original(*args, **kwargs)
+    request = args[0] if args else kwargs["request"]
+    sender = _begin(original, request, kwargs, is_async=False)
+    if sender is None:
+        at = time.time_ns()
+        return _overheard(request, original(*args, **kwargs), at, is_async=False)
     with InTurn(sender.turn):
         response = sender.send()
     if not (kwargs.get("stream") or response.is_closed):
@@ -62,9 +71,11 @@ def _async_send(original: Function, client: Any, args: Args, kwargs: Kwargs) -> 
 
 async def async_metered(original: Function, args: Args, kwargs: Kwargs) -> Any:
     """`original` works as `AsyncClient.send` does. The gateway, which has no httpx client, comes in here too."""
-    sender = _begin(original, args, kwargs, is_async=True)
+    request = args[0] if args else kwargs["request"]
+    sender = _begin(original, request, kwargs, is_async=True)
     if sender is None:
-        return await original(*args, **kwargs)
+        at = time.time_ns()
+        return _overheard(request, await original(*args, **kwargs), at, is_async=True)
     with InTurn(sender.turn):
         response = await sender.async_send()
     if not (kwargs.get("stream") or response.is_closed):
@@ -96,21 +107,20 @@ def is_passed_on() -> bool:
     return False
 
 
-def _begin(original: Function, args: Args, kwargs: Kwargs, is_async: bool) -> Sender | None:
+def _begin(original: Function, request: Any, kwargs: Kwargs, is_async: bool) -> Sender | None:
     """Raises `LimitExceeded`."""
-    request = args[0] if args else kwargs["request"]
-    call = recognise(request.url.path, getattr(request, "_content", None))  # a streamed upload has none
+    call = recognise(_server(request.url), request.url.path, getattr(request, "_content", None))  # an upload has none
     if call is None:
         return None
     headers = dict(request.headers.items())
     if (turn := begin_turn(partial(HttpxEndpoint.of, call, request.url, headers), call.body)) is None:
         return None
-    is_signed = headers.get("authorization", "").startswith("AWS4") or not _BODY_SIGNATURES.isdisjoint(headers)
+    is_whole = not (call.is_stream or kwargs.get("stream"))
     delivery = Delivery(
         is_async=is_async,
         is_stream=call.is_stream,
-        can_change=not is_signed,
-        can_repeat=not (call.is_stream or kwargs.get("stream") or "idempotency-key" in headers),
+        can_change=bool(call.sent) and not _is_signed(headers),
+        can_repeat=is_whole and not (call.limit_sets_thinking or "idempotency-key" in headers),
         can_close=not is_async or turn.origin.event_loop is not None,
         ends_at_stop_reason=True,  # LiteLLM does
         timeout=request.extensions.get("timeout", {}).get("read"),
@@ -121,11 +131,38 @@ def _begin(original: Function, args: Args, kwargs: Kwargs, is_async: bool) -> Se
     return HttpxSender(turn, call.body, delivery, call, request, partial(original, **options))
 
 
+def _is_signed(headers: dict[str, str]) -> bool:
+    """Gateways each have a header of their own for that, so any whose name suggests it counts."""
+    scheme, _, credentials = headers.get("authorization", "").partition(" ")
+    return _SIGNS.search(" ".join([*headers, scheme.lower() if credentials else ""])) is not None
+
+
+def _overheard(request: Any, response: Any, at: int, is_async: bool) -> Any:
+    """For a request that left unmetered, `at` that time."""
+    if request.url.path.endswith(SHARED_ENDINGS) and (content := getattr(request, "_content", None)):
+        routed.overhear(response, content, partial(_charge, request, contained(origin)(), at, is_async))
+    return response
+
+
+def _charge(request: Any, place: Origin | None, at: int, is_async: bool, response: Any) -> None:
+    call = recognise(_server(request.url), request.url.path, request.content, is_claudes=True)
+    if call is None:
+        return
+    endpoint = partial(HttpxEndpoint.of, call, request.url, dict(request.headers.items()))
+    if (turn := begin_turn(endpoint, call.body, place=place, at=at)) is not None:
+        delivery = Delivery(is_async=is_async, is_stream=call.is_stream, can_change=False)
+        with InTurn(turn):
+            HttpxSender(turn, call.body, delivery, call, request, lambda _: response).charge(response)
+
+
+def _server(url: Any) -> tuple[str, int]:
+    return url.host, url.port or (80 if url.scheme == "http" else 443)
+
+
 class HttpxEndpoint(WireEndpoint):
     @classmethod
     def of(cls, call: WireCall, url: Any, headers: dict[str, str]) -> HttpxEndpoint:
-        port = url.port or (80 if url.scheme == "http" else 443)
-        endpoint = cls(*platform_of(call, url.host, url.path), url.host, port, call.sent["messages"])
+        endpoint = cls(*platform_of(call, url.host, url.path), *_server(url), call)
         if key := next(filter(None, map(headers.get, _KEYS)), None):
             endpoint.sign_in(key)
         return endpoint
@@ -137,8 +174,10 @@ class HttpxSender(Sender):
     _send: Function
 
     def change(self, changes: Json) -> None:
+        if self._call.spoils_thinking(changes):  # so the last turn is not asked for, and may end in a stop
+            changes = {name: value for name, value in changes.items() if name != "tool_choice"}
         old, content = self._request, self._call.changed(changes)  # the caller may send its own request again
-        headers = [pair for pair in old.headers.raw if pair[0].lower() not in (b"content-length", b"transfer-encoding")]
+        headers = [pair for pair in old.headers.raw if pair[0].lower() not in _OF_THE_OLD_BODY]
         self._request = type(old)(old.method, old.url, headers=headers, content=content, extensions=old.extensions)
 
     def transmit(self) -> Any:

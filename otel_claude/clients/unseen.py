@@ -22,7 +22,7 @@ from .sender import is_sending
 _MODEL_IN_PATH = re.compile(
     r"/model/([^?]+)/(?:invoke|converse)|/publishers/anthropic/models/([^?:]+):(?:stream)?[rR]awPredict"
 )
-_MODEL_IN_BODY = re.compile(r"/(?:v1/messages|chat/completions)(?:\?|$)")
+_MODEL_IN_BODY = re.compile(r"/(?:v1/messages|chat/completions|responses)(?:\?|$)")
 _MODEL = re.compile(rb'"model"\s*:\s*"([^"]{1,200})"')
 _SOME_MODEL = "claude-sonnet"
 _NO_HOOK = "Call Claude through a client that is covered: `otel-claude doctor` lists them."

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ..formats.encoding import Json, as_dict
 from ..formats.outline import as_blocks
 from ..formats.request import WRAP_UP_WORDS, Request
+from ..pricing.names import binds_thinking
 
 if TYPE_CHECKING:
     from .turn import Turn
@@ -16,16 +17,17 @@ def changes(turn: Turn, request: Request) -> Json:
     """The fields to replace. The turn's first request decides how, since one that resumes it must be like it.
 
     `tool_choice: none` is sure to work. But a thread or a resumed turn rejects a change to it, and a cached history
-    would be written again, so there we ask in words.
+    would be written again, so there we ask in words. Those are missing from the caller's own history, so they may
+    not come before thinking that is bound to its prompt.
     """
     first, prompt = turn.request or request, turn.prompt
     if turn.has_resumption_token:
         return {}
     ends_with_reply = not first.messages or as_dict(first.messages[-1]).get("role") == "assistant"
-    is_cached = bool(prompt.transcript.breakpoints or prompt.head.automatic_ttl)
+    prefers_words = bool(prompt.transcript.breakpoints or prompt.head.automatic_ttl) and not binds_thinking(first.model)
     if first.thread is None and not prompt.head.toolset.names:
         return {}
-    if first.thread is None and (ends_with_reply or first.forces_tool or not is_cached):
+    if first.thread is None and (ends_with_reply or first.forces_tool or not prefers_words):
         return {"tool_choice": {"type": "none"}}
     if ends_with_reply:  # no words may come between a paused turn and its end
         return {}

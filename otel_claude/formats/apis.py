@@ -1,4 +1,4 @@
-"""The three formats that reach Claude, each with the way to the Messages shape, which is all that the engine reads."""
+"""The four formats that reach Claude, each with the way to the Messages shape, which is all that the engine reads."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from . import chat, converse
+from . import chat, converse, responses
 from .encoding import Json, decode
 from .reply import Reply, ToolUse, read_body, read_reply
 from .stream import BedrockReader, BodyReader, EventReader, aws_frames
@@ -73,9 +73,9 @@ class ConverseReader(_TranslatingReader):
 
 
 class ChatReader(_TranslatingReader):
-    def __init__(self, on_tool_use: OnToolUse) -> None:
+    def __init__(self, on_tool_use: OnToolUse, stream: type[chat.Stream] = chat.Stream) -> None:
         super().__init__(on_tool_use)
-        self._stream = chat.Stream()
+        self._stream = stream()
         self._is_kept_alive = False
         self._note_thinking(True)  # this format does not announce it, so all the time before the first content counts
 
@@ -88,13 +88,16 @@ class ChatReader(_TranslatingReader):
         data = b"\n".join(_DATA.findall(frame))
         if data.startswith(b"[DONE]"):
             return self._stream.end()
-        return self._stream.translate(chunk) if (chunk := decode(data)) else []
+        chunk = decode(data)
+        self._is_kept_alive |= "response" in chunk
+        return self._stream.translate(chunk) if chunk else []
 
 
 def _read_translated(translate: Callable[[Json], Json], marks: tuple[str, ...], raw: bytes) -> Reply:
     """A body with none of the `marks` is no reply, and is left unread."""
     body = decode(raw)
-    return read_reply(translate(body)) if any(map(body.get, marks)) else read_reply({}, complete=False)
+    message = translate(body) if any(map(body.get, marks)) else {}
+    return read_reply(message, complete=bool(message))
 
 
 MESSAGES = Api(dict, dict.__or__, read_body, EventReader)
@@ -110,4 +113,10 @@ CHAT = Api(
     chat.change_request,
     partial(_read_translated, chat.read_reply, ("choices", "usage", "error")),
     ChatReader,
+)
+RESPONSES = Api(
+    responses.read_request,
+    responses.change_request,
+    partial(_read_translated, responses.read_reply, ("output", "usage", "error")),
+    partial(ChatReader, stream=responses.Stream),
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..pricing.names import thinks_by_budget
 from .encoding import Json, as_count, as_dict, as_list, as_text, loads
+from .request import WRAP_UP_WORDS
 
 _LIMITS = ("max_completion_tokens", "max_tokens")
 _AS_THEY_ARE = ("model", "stream", "thinking", "cache_control", "speed", "inference_geo", "output_config")
@@ -68,6 +69,8 @@ def change_request(body: Json, changes: Json) -> Json:
         changed |= given or {"max_tokens": changes["max_tokens"]}  # the name that every relay knows
     if "tool_choice" in changes:
         changed["tool_choice"] = "none"
+    if "messages" in changes:
+        changed["messages"] = [*body["messages"], {"role": "user", "content": WRAP_UP_WORDS}]
     return changed
 
 

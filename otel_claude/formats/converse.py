@@ -38,7 +38,8 @@ def change_request(body: Json, changes: Json) -> Json:
         changed["inferenceConfig"] = as_dict(body.get("inferenceConfig")) | {"maxTokens": changes["max_tokens"]}
         if "max_tokens" in extra:
             changed["additionalModelRequestFields"] = extra | {"max_tokens": changes["max_tokens"]}
-    if "tool_choice" in changes:  # Converse has no `none`, and rejects results without their tools, so we have to ask
+    # Converse has no `none`, and rejects results without their tools, so a wrap-up is always in words.
+    if "tool_choice" in changes or "messages" in changes:
         if "toolConfig" in body:
             changed["toolConfig"] = {name: value for name, value in body["toolConfig"].items() if name != "toolChoice"}
         *earlier, last = body["messages"]

@@ -63,3 +63,11 @@ def thinks_by_budget(model: str) -> bool:
     """Whether a relay may turn an effort into `budget_tokens`. From 4.6 on, thinking is adaptive."""
     name = read_name(model)
     return name is None or name.version < (4, 6)
+
+
+def binds_thinking(model: str) -> bool:
+    """Whether a thinking block may be valid only after the very prompt that it was written after."""
+    name = read_name(model)
+    if name is None or name.version == NO_VERSION:
+        return True
+    return name.version >= ((5, 1) if name.family in ("fable", "mythos") else (5, 5))

@@ -20,6 +20,7 @@ from . import batches, billing, cache, model, server, transports, wire
 from .chat import ChatCompletions
 from .converse import Converse
 from .events import Event, events
+from .responses import Responses
 from .script import Call, Fail, Json, Reply, Request, Script, check_speed
 from .wire import HttpRequest, Rejected, Response
 
@@ -44,7 +45,8 @@ class FakeClaude:
     """A Messages API that follows a script, in process or on a loopback port.
 
     Like the real one it streams, holds threads, caches prompts, honours `max_tokens` and `tool_choice`, and rejects a
-    history with an unanswered `tool_use`. It also serves Message Batches, Bedrock, Vertex and Chat Completions.
+    history with an unanswered `tool_use`. It also serves Message Batches, Bedrock, Vertex, Chat Completions
+    and the Responses API.
 
     Args:
         script: The steps, one for each request, of which the last repeats; or a function from a `Request` to a step.
@@ -296,6 +298,8 @@ def _format(path: str) -> wire.Messages | None:
         return kind(name, "stream" in action)
     if path.endswith("/chat/completions"):
         return ChatCompletions()
+    if path.endswith("/responses"):
+        return Responses()
     return wire.Messages() if path.endswith("/v1/messages") else None
 
 

@@ -79,6 +79,24 @@ class Chat:
         return ids and [{"role": "assistant", "content": self.text(reply) or None, "tool_calls": calls}, *results]
 
 
+class Responses(Chat):
+    def request(self, messages, limit):
+        tools = [{"type": "function", "name": "search", "description": "Finds.", "parameters": SCHEMA}]
+        return {"input": messages, "tools": tools} | ({"max_output_tokens": limit} if limit else {})
+
+    def join(self, events):
+        return events[-1]["response"]
+
+    def text(self, reply):
+        return "".join(part["text"] for item in reply["output"] for part in item.get("content", ()))
+
+    def answer(self, reply, failed):
+        ids = [item["call_id"] for item in reply["output"] if item["type"] == "function_call"]
+        output = '{"error": "it broke"}' if failed else "ok"
+        results = [{"type": "function_call_output", "call_id": id, "output": output} for id in ids]
+        return ids and [*reply["output"], *results]
+
+
 class Converse:
     def opening(self):
         return user([{"text": "Hello"}])
@@ -141,6 +159,19 @@ async def async_openai(url, request, stream):
     async with openai.AsyncOpenAI(api_key="k", base_url=f"{url}/v1", http_client=http_client) as client:
         reply = await client.chat.completions.create(model=MODEL, **request, **_streaming(stream))
         return [chunk.to_dict() async for chunk in reply] if stream else reply.to_dict()
+
+
+async def sync_responses(url, request, stream):
+    with openai.OpenAI(api_key="k", base_url=f"{url}/v1", http_client=httpx2.Client(verify=False)) as client:
+        reply = client.responses.create(model=MODEL, **request, stream=stream)
+        return [event.to_dict() for event in reply] if stream else reply.to_dict()
+
+
+async def async_responses(url, request, stream):
+    http_client = httpx2.AsyncClient(verify=False)
+    async with openai.AsyncOpenAI(api_key="k", base_url=f"{url}/v1", http_client=http_client) as client:
+        reply = await client.responses.create(model=MODEL, **request, stream=stream)
+        return [event.to_dict() async for event in reply] if stream else reply.to_dict()
 
 
 def bedrock(url, **config):
@@ -212,6 +243,8 @@ CLIENTS = {
     "async httpx2": (Messages(), partial(async_httpx, httpx2)),
     "openai": (Chat(), sync_openai),
     "async openai": (Chat(), async_openai),
+    "responses": (Responses(), sync_responses),
+    "async responses": (Responses(), async_responses),
     "converse": (Converse(), converse),
     "async converse": (Converse(), async_converse),
     "invoke_model": (Messages(), invoke_model),

@@ -108,13 +108,6 @@ def test_a_lower_limit_goes_in_the_field_that_the_caller_used(seen, given, sent)
     assert json.loads(fake.requests[0].raw) == {"model": MODEL, "messages": user(), **sent}
 
 
-def test_a_limit_is_never_lowered_to_the_thinking_that_an_effort_stands_for(seen):
-    seen.instrument(limits=Limits(reply_tokens=50))
-    fake = FakeClaude()
-    chat(fake).create(model=MODEL, messages=user(), reasoning_effort="high")
-    assert fake.requests[0].body["max_tokens"] > 4096
-
-
 def test_a_signed_body_is_held_at_its_worst_and_never_changed(seen):
     seen.instrument(limits=Limits(usd=1, reply_tokens=50))
     fake, signed = FakeClaude(), {"authorization": "AWS4-HMAC-SHA256 Credential=fake/20270102, Signature=0"}

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from otel_claude.formats.apis import CHAT, CONVERSE
+from otel_claude.formats.apis import CHAT, CONVERSE, RESPONSES
 from otel_claude.formats.request import WRAP_UP_WORDS
 from otel_claude.testing import Call, FakeClaude, Reply
 from tests.support import MODEL, user
@@ -131,8 +131,9 @@ def test_a_damaged_request_is_still_read(api, body, data):
     [
         (CONVERSE, f"/model/{MODEL}/converse", {"messages": user([{"text": "Hi"}])}),
         (CHAT, "/chat/completions", {"model": MODEL, "messages": user(), "stream_options": {"include_usage": True}}),
+        (RESPONSES, "/responses", {"model": MODEL, "input": "Hi"}),
     ],
-    ids=["converse", "chat"],
+    ids=["converse", "chat", "responses"],
 )
 def test_a_stream_split_anywhere_reads_as_the_plain_reply(api, path, body, size):
     content = ["世界 " * 9, Call("search", {"q": "é" * 40}, "a"), Call("lookup", id="b")]
@@ -163,6 +164,68 @@ def test_each_relays_names_for_cached_tokens_are_read(cache):
     assert (usage.input, usage.cache_read, usage.cache_write) == (100, 600, 300)
 
 
+@pytest.mark.parametrize(
+    ("prompt", "total"), [(1000, 1005), (100, 105), (100, 1005), (700, 705), (700, 1005), (100, None)]
+)
+def test_fresh_input_is_found_whether_or_not_a_relays_prompt_tokens_has_the_cached_ones(prompt, total):
+    cache = {"cached_tokens": 600, "cache_write_tokens": 300}
+    usage = {"prompt_tokens": prompt, "completion_tokens": 5, "total_tokens": total, "prompt_tokens_details": cache}
+    assert CHAT.read_body(json.dumps({"usage": usage}).encode()).usages[0].input == 100
+
+
+IN_RESPONSES = {
+    **THINKING,
+    "max_output_tokens": 5000,
+    "tools": [
+        {"type": "function", "name": "search", "description": "Finds.", "parameters": {"type": "object"}, **MARK}
+    ],
+    "tool_choice": {"type": "function", "name": "search"},
+    "input": [
+        {"role": "developer", "content": [{"type": "input_text", "text": "Rules", **MARK}]},
+        *user(
+            [
+                {"type": "input_image", "image_url": "data:image/png;base64,aW1n"},
+                {"type": "input_file", "file_data": "data:application/pdf;base64,cGRm"},
+            ]
+        ),
+        *({"type": "function_call", "call_id": i, "name": "search", "arguments": '{"q": 1}'} for i in "ab"),
+        {"type": "function_call_output", "call_id": "a", "output": '{"n":2}'},
+        {"type": "function_call_output", "call_id": "b", "output": []},
+    ],
+}
+
+
+def test_a_responses_request_reads_as_its_messages_twin_but_for_what_it_cannot_say():
+    twin, before = copy.deepcopy(MESSAGES), copy.deepcopy(IN_RESPONSES)
+    twin["messages"][-1]["content"][-1] = {"type": "tool_result", "tool_use_id": "b", "content": []}
+    assert (RESPONSES.read_request(IN_RESPONSES), before) == (twin, IN_RESPONSES)
+
+
+@settings(max_examples=30)
+@given(damaged(IN_RESPONSES["input"]), damaged(IN_RESPONSES["tools"]))
+def test_a_damaged_responses_request_is_still_read(items, tools):
+    assert isinstance(RESPONSES.read_request({"input": items, "tools": tools})["messages"], list)
+
+
+CALL = {"type": "function_call", "id": "fc", "call_id": "a", "name": "search", "arguments": '{"q": 1}'}
+SAID = {"type": "message", "content": [{"type": "output_text", "text": "Hm."}]}
+ADDED = {"type": "response.output_item.added", "output_index": 0, "item": CALL | {"arguments": ""}}
+PIECE = {"type": "response.function_call_arguments.delta", "output_index": 0, "delta": '{"q": 1}'}
+DONE = {"type": "response.output_item.done", "output_index": 0, "item": CALL}
+
+
+@pytest.mark.parametrize("before", [[], [ADDED], [DONE], [ADDED, DONE], [ADDED, PIECE], [ADDED, PIECE, DONE]])
+@pytest.mark.parametrize("last", ["response.completed", "response.done"])
+def test_a_responses_stream_reads_the_same_whichever_events_a_relay_leaves_out(before, last):
+    whole = {"id": "r", "model": MODEL, "output": [SAID, CALL], "usage": {"input_tokens": 9, "output_tokens": 3}}
+    reader = RESPONSES.stream_reader(lambda use: None)
+    for event in [*before, {"type": last, "response": whole}]:
+        reader.feed(b"data: %b\n\n" % json.dumps(event).encode())
+    reply = reader.reply()
+    assert [(use.id, use.name, use.input) for use in reply.uses] == [("a", "search", {"q": 1})]
+    assert (reader.ended, reply.measured, reply.model, reply.text_size) == (True, True, MODEL, 3)
+
+
 def test_the_calls_of_a_chat_stream_may_interleave_or_share_a_number():
     def piece(index, arguments, **start):
         call = {"index": index, "function": {"name": start and "search", "arguments": arguments}, **start}
@@ -176,6 +239,6 @@ def test_the_calls_of_a_chat_stream_may_interleave_or_share_a_number():
     assert [(use.id, use.input["q"]) for use in reader.reply().uses] == [("a", 1), ("b", 2), ("c", 3)]
 
 
-@pytest.mark.parametrize("api", [CONVERSE, CHAT], ids=["converse", "chat"])
+@pytest.mark.parametrize("api", [CONVERSE, CHAT, RESPONSES], ids=["converse", "chat", "responses"])
 def test_a_body_that_is_no_reply_is_not_taken_for_a_free_one(api):
     assert not any(api.read_body(raw).source for raw in (b"<html>", b"{}", b'{"status": "ok"}'))
