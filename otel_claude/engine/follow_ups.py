@@ -12,6 +12,8 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from ..formats import follow_up
 from ..formats.encoding import Json, as_text
 from ..formats.follow_up import BLANK, Sequel
@@ -114,6 +116,8 @@ def note_end(turn: Turn, now: int, is_cut: bool) -> None:
     """The program has its reply only now. A follow-up that got none may be sent again."""
     if turn.ending is not None:
         turn.ending.at = now
+    if is_cut and turn.answers is not None and turn.answers.streaks is not None:
+        turn.answers.turns = turn.loop.turns  # so that sending it again and again runs out of turns
     if turn.follows is not None and is_cut:
         turn.follows.tried = turn.loop
     elif turn.follows is not None:
@@ -158,12 +162,8 @@ def _follow_up(turn: Turn, ending: Ending, sequel: Sequel) -> None:
             _keep_totals(turn, tried)
             return
         carry(turn.run, tried.run.used[USD])
-    is_quick = turn.started_at - ending.at < rules.PERSON_SECONDS * 1e9
-    has_waited = ending.round is not None and turn.started_at - ending.at >= rules.WAIT_SECONDS * 1e9
-    words_repeat, reply_repeats = sequel.words in before.exchanges.words, ending.reply in before.exchanges.replies
-    if rules.continues_loop(words_repeat=words_repeat, reply_repeats=reply_repeats, is_quick=is_quick):
-        loop.take_counts(before)
-        loop.streaks = rules.after_follow_up(before.streaks, ending.reply, sequel.words, ending.cut_tool, has_waited)
+    if sequel.words in before.exchanges.words:
+        _nudge(turn, ending, sequel.words)
     if ending.round is not None:
         _keep_totals(turn, before)
     elif not turn.run.is_block:
@@ -172,6 +172,24 @@ def _follow_up(turn: Turn, ending: Ending, sequel: Sequel) -> None:
             carry(turn.run, before.run.used[USD])
     if ending.round is None:  # else this may be a sub-agent that has been handed the history
         _let_go(turn, before)
+
+
+def _nudge(turn: Turn, ending: Ending, words: int) -> None:
+    """The same words again. The loop goes on with its counts, less what the pause excuses of the last exchange."""
+    loop, before, pause = turn.loop, ending.loop, (turn.started_at - ending.at) / 1e9
+    if ending.round is not None:  # the words are its results, and the pause is its tools' time
+        loop.take_counts(before)
+        loop.streaks = rules.after_follow_up(before.streaks, ending.reply, words, None, pause)
+        return
+    share = rules.excused_share(pause, ending.reply in before.exchanges.replies)
+    if share >= 1:
+        return
+    whole, part = divmod(before.exchanges.excused + share * (before.turns - before.exchanges.turns), 1)
+    loop.take_counts(before)
+    loop.turns -= int(whole)
+    loop.exchanges = replace(loop.exchanges, turns=loop.turns, excused=part)
+    streaks = replace(before.streaks, repeats=max(0, before.streaks.repeats - whole))
+    loop.streaks = rules.after_follow_up(streaks, ending.reply, words, ending.cut_tool, 0)
 
 
 def _resume_from_summary(turn: Turn, unfinished: Unfinished, body: Json) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from ..formats.encoding import Json, as_list, as_text
 from ..formats.history import Tail, earlier_results, whole_mark
 from ..ledger.holds import spend
@@ -35,6 +37,9 @@ def join(
             loop = run.new_loop(position.opening if position else tail.opening, origin.call)
         else:
             run = block or answers.loop.run
+            if answers.streaks is not None and answers.loop.halt is None:  # another sample of this history
+                counts = {"turns": answers.turns, "streaks": answers.streaks}
+                answers.loop = replace(answers.loop, **counts, calls={}, notes={}, last_round=None, server_round=None)
             loop = answers.loop if run is answers.loop.run else answers.loop.moved_to(run)
         run.in_flight += 1
         if run.phase is Phase.ENDED:

@@ -62,7 +62,7 @@ def answer(turn: Turn, round: Round, body: Json, messages: list[Any]) -> None:
         _pay_for(turn, guests)
     if round.calls:
         _count_results(turn, round, body, messages)
-    round.notes = None
+    round.turns, round.streaks, round.notes = turn.loop.turns, turn.loop.streaks, None
 
 
 def _pay_for(turn: Turn, guests: dict[Any, None]) -> None:
@@ -95,7 +95,9 @@ def _count_results(turn: Turn, round: Round, body: Json, messages: list[Any]) ->
                 results.append((earlier, _take_result(turn, earlier, later.pop(0), INFERRED)))
     judged = [_judge(loop, call.name, call.signature, result, polling, True) for call, result in results]
     if judged:
-        waited = turn.started_at - round.asked_at >= rules.WAIT_SECONDS * 1e9 or _calls_wait(round, body)
+        waited = (turn.started_at - round.asked_at) / 1e9
+        if _calls_wait(round, body):
+            waited = max(waited, rules.WAIT_TOOL_SECONDS)
         _count_round(loop, [answer for answer, _ in judged], polling, waited, round.forced)
         round.loop.streaks = loop.streaks  # another, where the loop has moved to this block
     if missing:
@@ -119,7 +121,7 @@ def _judge(
     return answer, so_far.times[so_far.steady]
 
 
-def _count_round(loop: Loop, answers: list[rules.Answer], polling: Sequence[str], waited: bool, forced: bool) -> None:
+def _count_round(loop: Loop, answers: list[rules.Answer], polling: Sequence[str], waited: float, forced: bool) -> None:
     polls = bool(polling) and any(answer.tool in polling for answer in answers)
     loop.streaks = rules.after_round(loop.streaks, answers, waited=waited, forced=forced, polls=polls)
 
@@ -174,8 +176,10 @@ def meet_halfway(turn: Turn, body: Json, messages: list[Any]) -> Round:
         # A history does not show which rounds waited, so a time in a result has to pass for progress.
         answers = [_judge(loop, c.name, c.signature, c.result, polling, False)[0] for c in past if c.result]
         if answers:
-            _count_round(loop, answers, polling, has_wait_tool and any(call.name == "wait" for call in past), False)
+            waits = has_wait_tool and any(call.name == "wait" for call in past)
+            _count_round(loop, answers, polling, rules.WAIT_TOOL_SECONDS if waits else 0, False)
     round = Round(loop, loop.opening, turn.origin.caller, at, answered=True, shown=whole_mark(body, messages))
+    round.turns, round.streaks = loop.turns, loop.streaks
     missing = []
     for earlier in asked[-1] if asked else ():
         call = ToolCall(round, earlier.id, earlier.name, None, earlier.signature, declared=False)

@@ -38,6 +38,7 @@ _LONG_WORDS = re.compile(
                           | \d{10}\.\d{1,9}+ | [A-Za-z0-9]{8,64}+ )(?![A-Za-z0-9])""",
     re.VERBOSE,
 )
+_WORD = re.compile(r"\b(?![ug]uids?\b|ids\b)[^\W\d]{3}", re.IGNORECASE)
 _HEX = re.compile(r"(?:0x)?(?!0000)[0-9a-f]+|(?!0000)[0-9A-F]+")
 _KINDS = str.maketrans("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789", "a" * 26 + "A" * 26 + "0" * 10)
 
@@ -48,8 +49,9 @@ def without_drift(text: str, now: float) -> str:
         return text
     timeless = _LABELLED.sub("", _CLOCKS.sub("", text))
     rest = _LONG_WORDS.sub(lambda word: "" if _drifts(word[0], now) else word[0], timeless)
-    is_mostly_ids = len(timeless) > 4 * len(rest) + 64  # then they are what was asked for
-    return timeless if is_mostly_ids else rest
+    if len(timeless) > 4 * len(rest) + 64 or not _WORD.search(rest):  # then the IDs are what was asked for
+        return timeless
+    return rest
 
 
 def _drifts(word: str, now: float) -> bool:

@@ -108,7 +108,7 @@ class Replay:
         if self._too_deep is not None and (turn.depth or turn.turns):
             return self._too_deep
         self._too_deep = None
-        streaks = rules.Streaks(10 * turn.stalled, turn.failed, turn.seems_failed, turn.same_failures, turn.forced)
+        streaks = rules.Streaks(turn.stalled, turn.failed, turn.seems_failed, turn.same_failures, turn.forced)
         if stop := rules.loop_stop(limits, turn.turns, streaks, turn.forces):
             return self._stop_loop(run, stop.reason, turn)
         if stop := rules.depth_stop(limits, turn.depth):

@@ -24,6 +24,10 @@ class Exchanges(Struct, frozen=True, gc=False):
     words: tuple[int, ...] = ()
     sender: int = 0
     """Who sent the last follow-up, and its first words."""
+    turns: int = 0
+    """Those that the loop had at the last follow-up."""
+    excused: float = 0
+    """The part of a turn that pauses have excused, and that has yet to be taken off."""
 
     def after(self, before: Exchanges, reply: int, words: int, sender: int) -> Exchanges:
         kept = STALL_WINDOW - 1

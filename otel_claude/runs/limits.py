@@ -32,7 +32,7 @@ class Limits:
     turns: int | None = 1000
     """Turns in one loop."""
     stalled_rounds: int | None = 20
-    """Rounds in a row that each repeat one of the 32 before, in calls and results. Ten that wait count as one."""
+    """Rounds in a row that each repeat one of the 32 before, in calls and results. One that waits counts less."""
     failed_rounds: int | None = 20
     """Rounds in a row in which every call failed; or, if no fewer than 20, the same failures of one call."""
     forced_rounds: int | None = None

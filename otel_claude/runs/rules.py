@@ -5,14 +5,13 @@ compared with the loop's limits (`loop_stop`, `depth_stop`), then come each encl
 of the prompt (`context_stop`). Those see numbers only, so the report can replay them over a run record. A limit of
 `None` never refuses, and one of 0 always does.
 
-| A round that                                   | stalled | failed | seems_failed |
-|------------------------------------------------|---------|--------|--------------|
-| has something new                              | 0       |        |              |
-| equals one of the last 32                      | + 1     |        |              |
-| ... and waits, or comes soon after one that did| + 0.1   |        |              |
-| has only calls that are known to have failed   |         | + 1    | + 1          |
-| has only failures, some of them inferred       |         | 0      | + 1          |
-| has a success                                  |         | 0      | 0            |
+| A round that                                 | stalled              | failed | seems_failed |
+|----------------------------------------------|----------------------|--------|--------------|
+| has something new                            | 0                    |        |              |
+| equals one of the last 32                    | + 1, or less if slow |        |              |
+| has only calls that are known to have failed |                      | + 1    | + 1          |
+| has only failures, some of them inferred     |                      | 0      | + 1          |
+| has a success                                |                      | 0      | 0            |
 """
 
 from __future__ import annotations
@@ -27,16 +26,20 @@ from ..stop import Stop
 from .limits import Limits
 
 STALL_WINDOW = 32
-WAIT_SECONDS = 10
-"""A round whose tools take this long is one that waits."""
-CHECKS_AFTER_A_WAIT = 5
 PERSON_SECONDS = 2
 """No person reads a reply and writes back in less."""
+SCHEDULE_SECONDS = 40
+"""A check that runs once a minute pauses for longer."""
+WAIT_TOOL_SECONDS = 10**0.5
+"""The least that a call of the API's `wait` tool is taken to last, so that its repeat counts as a tenth."""
 FEWEST_DOUBTFUL = 20
 """Failures that are inferred, or that come among successes, stop no loop before there are this many."""
 
 _FOLLOW_UP = "a follow-up message"
 _MOST_NAMED = 4
+_LEAST_WEIGHT = 0.05
+_ROUNDS_A_WAIT = 6
+"""An agent may sleep in one round, and look at several things in the next ones."""
 
 
 class Answer(Struct, frozen=True, gc=False):
@@ -55,13 +58,15 @@ class Answer(Struct, frozen=True, gc=False):
 class Streaks(Struct, frozen=True, gc=False):
     """How many rounds in a row a loop has gone wrong, in each way."""
 
-    stalled_tenths: int = 0
+    repeats: float = 0
+    """The stalled rounds, each by its weight."""
     failed: int = 0
     seems_failed: int = 0
     same_failures: int = 0
     """The most among the last round's calls."""
     forced: int = 0
-    since_wait: int = CHECKS_AFTER_A_WAIT + 1
+    waits: tuple[float, ...] = ()
+    """The seconds that the last stalled rounds took."""
     recent: tuple[int, ...] = ()
     """The digests of the last rounds."""
     repeating: tuple[str, ...] = ()
@@ -71,16 +76,21 @@ class Streaks(Struct, frozen=True, gc=False):
 
     @property
     def stalled(self) -> int:
-        return self.stalled_tenths // 10
+        return int(self.repeats + 1e-6)  # twenty twentieths make one
 
 
 def after_round(
-    before: Streaks, answers: Sequence[Answer], *, waited: bool = False, forced: bool = False, polls: bool = False
+    before: Streaks, answers: Sequence[Answer], *, waited: float = 0, forced: bool = False, polls: bool = False
 ) -> Streaks:
-    """`polls` says that the user has listed one of its tools in `polling_tools`."""
+    """`waited` is the seconds that its tools took. `polls` says that one of them is among the `polling_tools`."""
     digest = hash(tuple(sorted([(answer.call, answer.result) for answer in answers])))
-    since_wait = 0 if waited else before.since_wait + 1
-    is_stalled = not polls and digest in before.recent
+    repeats = 0.0
+    waits: tuple[float, ...] = ()
+    repeating: tuple[str, ...] = ()
+    if digest in before.recent and not polls:
+        waits = (waited, *before.waits[: _ROUNDS_A_WAIT - 1])
+        repeats = before.repeats + _weight(max(waits))
+        repeating = _few(*before.repeating, *(_quoted(answer.tool) for answer in answers))
     failures = [answer for answer in answers if answer.status not in (Status.OK, Status.RUNNING)]
     seems_failed, same_failures, failing = len(failures) == len(answers), 0, []
     if failures:
@@ -88,24 +98,32 @@ def after_round(
         failing = [answer.tool for answer in failures if seems_failed or answer.same_failures == same_failures]
     has_failed = seems_failed and all(answer.status is not Status.INFERRED for answer in failures)
     return Streaks(
-        stalled_tenths=before.stalled_tenths + (1 if since_wait <= CHECKS_AFTER_A_WAIT else 10) if is_stalled else 0,
+        repeats=repeats,
         failed=before.failed + 1 if has_failed else 0,
         seems_failed=before.seems_failed + 1 if seems_failed else 0,
         same_failures=same_failures,
         forced=before.forced + 1 if forced else 0,
-        since_wait=since_wait,
+        waits=waits,
         recent=(digest, *before.recent[: STALL_WINDOW - 1]),
-        repeating=_few(*before.repeating, *(_quoted(answer.tool) for answer in answers)) if is_stalled else (),
+        repeating=repeating,
         failing=_few(*map(_quoted, failing)) if failing else (),
     )
 
 
-def continues_loop(*, words_repeat: bool, reply_repeats: bool, is_quick: bool) -> bool:
-    """Whether a follow-up is a nudge. A person who writes "yes" again is slow, and has had a new answer."""
-    return words_repeat and (is_quick or reply_repeats)
+def _weight(seconds: float) -> float:
+    """A repeat that the loop waited for may be a poll, so it counts less: a quarter after 2 s, and a ninth after 3."""
+    return max(_LEAST_WEIGHT, 1 / max(1, seconds) ** 2)
 
 
-def after_follow_up(before: Streaks, reply: int, words: int, cut_tool: str | None, waited: bool) -> Streaks:
+def excused_share(pause: float, reply_repeats: bool) -> float:
+    """How much of an exchange does not count, where the same words are sent again after `pause` seconds.
+
+    At once they are a nudge. Later they are a person's, who has had a new answer, or else a scheduled check.
+    """
+    return max(0, pause) / (SCHEDULE_SECONDS if reply_repeats else PERSON_SECONDS)
+
+
+def after_follow_up(before: Streaks, reply: int, words: int, cut_tool: str | None, waited: float) -> Streaks:
     """The reply and the words are a round. With no calls it says nothing of failures, unless `max_tokens` cut one."""
     after = after_round(before, [Answer("", reply, words)], waited=waited)
     is_cut = cut_tool is not None
@@ -113,7 +131,7 @@ def after_follow_up(before: Streaks, reply: int, words: int, cut_tool: str | Non
         after,
         failed=before.failed + is_cut,
         seems_failed=before.seems_failed + is_cut,
-        repeating=_few(*before.repeating, _FOLLOW_UP) if after.stalled_tenths else (),
+        repeating=_few(*before.repeating, _FOLLOW_UP) if after.repeats else (),
         failing=before.failing if cut_tool is None else (f"{_quoted(cut_tool)}, cut off by max_tokens",),
     )
 
@@ -157,8 +175,8 @@ def context_stop(limits: Limits, tokens: int) -> Stop | None:
 
 def _stalled(limit: int, streaks: Streaks) -> Stop:
     what = f"{streaks.stalled} rounds in a row repeated earlier ones with the same results{_listed(streaks.repeating)}"
-    if streaks.since_wait <= CHECKS_AFTER_A_WAIT:
-        what += ", counting ten that wait as one"
+    if max(streaks.waits, default=0) > 1:
+        what += ", not counting in full those that waited"
     cure = (
         ", or stop sending that message" if _FOLLOW_UP in streaks.repeating else ", or list the tool in polling_tools"
     )

@@ -245,6 +245,9 @@ class Round(Struct, eq=False):
     counted: Counted | None = None
     """The size of the turn that asked."""
     answered: bool = False
+    turns: int = 0
+    streaks: Streaks | None = None
+    """Its loop's counts once it was answered. Each sample of that history starts from them."""
     words: int = 0
     """A fingerprint of the user's text that came with the answer."""
     shown: int | None = None

@@ -76,24 +76,24 @@ def document(number):
 
 
 @pytest.mark.parametrize(
-    ("job", "sent"),
+    "job",
     [
-        (lambda number: ("Hi", [shown_result(), document(number), {"type": "text", "text": "Extract it."}]), 20),
-        (lambda number: ("Hi", [shown_result(), {"type": "text", "text": "The same question."}]), 20),
-        (lambda number: ("Hi", [shown_result(f"Passage {number}")]), 20),
-        (lambda number: ("Hi", [shown_result([document(number)])]), 20),
-        (lambda number: (f"Question {number}", [shown_result()]), 20),
-        (lambda number: ("Hi", [shown_result([{"type": "text", "text": "x"}])]), 14),
+        lambda number: ("Hi", [shown_result(), document(number), {"type": "text", "text": "Extract it."}]),
+        lambda number: ("Hi", [shown_result(), {"type": "text", "text": "The same question."}]),
+        lambda number: ("Hi", [shown_result(f"Passage {number}")]),
+        lambda number: ("Hi", [shown_result([document(number)])]),
+        lambda number: (f"Question {number}", [shown_result()]),
+        lambda number: ("Hi", [shown_result([{"type": "text", "text": "x"}])]),
     ],
     ids=["documents", "one question", "passages", "documents as results", "first messages", "one history again"],
 )
-def test_jobs_that_share_a_made_up_call_are_one_loop_only_if_they_are_one_history(seen, fake, job, sent):
+def test_jobs_that_share_a_made_up_call_do_not_add_up(seen, fake, job):
     seen.instrument(limits=Limits.chat())
     call = {"type": "tool_use", "id": shown_result()["tool_use_id"], "name": "search", "input": {}}
     with contextlib.suppress(LimitExceeded):
         for first, last in map(job, range(20)):
             agent(fake.client(), messages=[*user(first), {"role": "assistant", "content": [call]}, *user(last)])
-    assert (fake.request_count, seen.tool_calls()) == (sent, 1)
+    assert (fake.request_count, seen.tool_calls()) == (20, 1)
 
 
 def made_up(call_id, content):

@@ -79,9 +79,19 @@ def test_other_nudges(seen, how, sent):
     assert fake.request_count == sent
 
 
-def test_a_slow_nudge_counts_if_the_reply_repeats_too(seen, way, clock):
+@pytest.mark.parametrize(("pause", "sent"), [(0, 22), (10, 28), (20, 41), (30, 79)])
+def test_the_longer_the_pause_the_less_a_nudge_counts(seen, clock, pause, sent):
     fake = FakeClaude(["Nothing to do."])
-    assert way.stopped(fake, harness(nudge=go_on, before_nudge=lambda: clock(30))).reason == "stalled_rounds"
+    assert BARE.stopped(fake, harness(nudge=go_on, before_nudge=lambda: clock(pause))).reason == "stalled_rounds"
+    assert fake.request_count == pytest.approx(sent, abs=1)
+
+
+@pytest.mark.parametrize("pause", [45, 300, 3600])
+def test_a_scheduled_check_is_no_nudge(seen, way, clock, pause):
+    seen.instrument(limits=Limits.chat())
+    fake = looks_then_answers()
+    way.play(fake, harness(nudge=go_on, turns=50, before_nudge=lambda: clock(pause)))
+    assert fake.request_count == 50
 
 
 @pytest.mark.parametrize("keep", [last_ten, lambda history: [history[0], *history[-2:]]])

@@ -1,13 +1,16 @@
 """Inexact repeats, waits, and failures that have no flag or come among successes."""
 
+import asyncio
+import contextlib
 import itertools
 import uuid
 
+import anthropic
 import pytest
 
 import otel_claude
-from otel_claude import Limits
-from otel_claude.testing import Call, FakeClaude
+from otel_claude import LimitExceeded, Limits
+from otel_claude.testing import Call, Fail, FakeClaude
 from tests.runs.harnesses import BARE, IN_BLOCK, harness, said
 from tests.support import TOOLS, agent, failing, params, result, seconds, user, uses
 
@@ -60,11 +63,53 @@ def test_a_quiet_wait_is_not_stopped(seen, way, clock, checks):
     assert fake.request_count == 41
 
 
-def test_but_an_endless_one_is(seen, clock):
+@pytest.mark.parametrize(("pause", "sent"), [(0.5, 4), (1.2, 6), (1.9, 12), (2.9, 27), (5, 61), (600, 61)])
+def test_but_an_endless_one_is_and_the_later_the_longer_it_waits(seen, clock, pause, sent):
     seen.instrument(limits=Limits.chat(turns=None))
     fake = rounds(lambda n: Call("job_status"))
-    stop = BARE.stopped(fake, harness(lambda block: clock(10) or result(block)))
-    assert (fake.request_count, "ten that wait" in str(stop)) == (31, True)
+    stop = BARE.stopped(fake, harness(lambda block: clock(pause) or result(block)))
+    assert (fake.request_count, "those that waited" in str(stop)) == (sent, pause > 1)
+
+
+def test_a_job_of_ten_minutes_that_is_polled_every_five_seconds(seen, clock):
+    fake = rounds(lambda n: Call("job_status" if n % 2 else "lookup"), 240)
+    BARE.play(fake, harness(lambda block: clock(5 * (block.name == "lookup")) or result(block), turns=300))
+    assert fake.request_count == 241
+
+
+@pytest.mark.parametrize("form", ["{}", '"{}"\n', '{{"id": "{}"}}', "UUID: {}"])
+def test_a_result_that_is_only_a_new_id_is_new(seen, form):
+    fake = rounds(lambda n: Call("lookup"), 30)
+    BARE.play(fake, harness(giving(lambda n: form.format(uuid.uuid4()))))
+    assert fake.request_count == 31
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_samples_of_one_history_do_not_add_up(seen, way, together):
+    async def program(ask):
+        async def go_on(history):
+            while calls := uses(reply := await ask(history)):
+                history = [*history, said(reply), *user([result(*calls)])]
+
+        reply = await ask(user())
+        samples = [go_on([*user(), said(reply), *user([result(*uses(reply))])]) for _ in range(25)]
+        for work in [asyncio.gather(*samples)] if together else samples:
+            await work
+
+    seen.instrument(limits=Limits.chat())
+    fake = FakeClaude(lambda request: [Call("lookup"), Call("search"), "Done."][request.turn])
+    way.play(fake, program)
+    assert fake.request_count == 51
+
+
+def test_but_a_history_that_keeps_failing_runs_out_of_turns(seen):
+    seen.instrument(limits=Limits(turns=5))
+    fake, history = FakeClaude([Call("lookup"), Fail(400)]), user()
+    with pytest.raises(LimitExceeded, match="turns"):
+        for _ in range(10):
+            with contextlib.suppress(anthropic.BadRequestError):
+                agent(fake.client(), messages=history)
+    assert fake.request_count == 5
 
 
 def test_a_tool_of_ones_own_named_wait_has_to_take_time(seen):

@@ -15,42 +15,45 @@ _STATUS = {"!": Status.FLAGGED, "?": Status.INFERRED}
 
 
 def streaks_after(rounds):
-    """A word is a round and a letter a call. `!` is a flagged failure, `?` an inferred one, and `~` a wait."""
+    """A word is a round and a letter a call. `!` is a flagged failure, `?` an inferred one, and `~` 2 seconds."""
     streaks = Streaks()
     for word in rounds.split():
         pairs = zip(word, word[1:] + " ", strict=True)
         answers = [Answer(one, hash(one), 0, _STATUS.get(mark, Status.OK)) for one, mark in pairs if one.isalpha()]
-        streaks = rules.after_round(streaks, answers, waited="~" in word)
+        streaks = rules.after_round(streaks, answers, waited=2 * word.count("~"))
     return streaks
 
 
 @pytest.mark.parametrize(
-    ("rounds", "stalled_tenths", "failed", "seems_failed"),
+    ("rounds", "repeats", "failed", "seems_failed"),
     [
         ("a b c", 0, 0, 0),
-        ("a a a", 20, 0, 0),
-        ("a b a b", 20, 0, 0),
-        ("ab ba", 10, 0, 0),
+        ("a a a", 2, 0, 0),
+        ("a b a b", 2, 0, 0),
+        ("ab ba", 1, 0, 0),
         ("a a a b", 0, 0, 0),
-        ("a~ a~ a~", 2, 0, 0),
-        ("s~ a s~ a s~ a", 4, 0, 0),
-        ("s~ a a a a a a a", 24, 0, 0),
+        ("a~ a~ a~", 0.5, 0, 0),
+        ("a~~ a~~", 1 / 16, 0, 0),
+        ("a a~~~~~~~~", 1 / 20, 0, 0),
+        ("s~ a s~ a s~ a", 1, 0, 0),
+        ("s~ a a a", 2, 0, 0),
+        ("s a s~ a a a a a a", 2.5, 0, 0),
         ("a! b! c!", 0, 3, 3),
         ("a! b!c", 0, 0, 0),
         ("a? b? c?", 0, 0, 3),
         ("a! b? c!", 0, 1, 3),
     ],
 )
-def test_how_rounds_count(rounds, stalled_tenths, failed, seems_failed):
+def test_how_rounds_count(rounds, repeats, failed, seems_failed):
     streaks = streaks_after(rounds)
-    assert (streaks.stalled_tenths, streaks.failed, streaks.seems_failed) == (stalled_tenths, failed, seems_failed)
+    assert (streaks.repeats, streaks.failed, streaks.seems_failed) == (repeats, failed, seems_failed)
 
 
 @pytest.mark.parametrize(
     ("limits", "streaks", "reason"),
     [
-        (Limits(), Streaks(stalled_tenths=199), None),
-        (Limits(), Streaks(stalled_tenths=200), "stalled_rounds"),
+        (Limits(), Streaks(repeats=19.95), None),
+        (Limits(), Streaks(repeats=20), "stalled_rounds"),
         (Limits.chat(), Streaks(failed=3), "failed_rounds"),
         (Limits.chat(), Streaks(seems_failed=19, same_failures=19), None),
         (Limits.chat(), Streaks(seems_failed=20), "failed_rounds"),

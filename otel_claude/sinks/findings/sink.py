@@ -49,7 +49,7 @@ class FindingSink:
             found += rules.in_schedule(intervals)
         if calls:
             watch: LoopWatch = loop.notes.get(_OWN) or loop.notes.setdefault(_OWN, LoopWatch())
-            found += watch.in_round(event.answers, loop.streaks.stalled_tenths > 0)
+            found += watch.in_round(event.answers, loop.streaks.repeats > 0)
         if calls and (loop.streaks.stalled or loop.streaks.seems_failed):
             found += rules.in_streaks(loop.streaks, run.limits(event.turn.setup.limits))
         self.note(run, found)
