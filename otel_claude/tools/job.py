@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, Any
 from ..engine.rounds import TOOL_ERROR
 from ..engine.setup import installed
 from ..formats.encoding import Json, as_text, field
-from ..formats.failures import is_error_object
-from ..formats.results import Status, read_result
+from ..formats.results import Status, is_error_object, read_result
 from ..sinks import spans
 from ..stop import LimitExceeded
 from .arguments import BadArguments, checked_arguments
