@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 from ..formats.encoding import as_text, field, signature
@@ -72,6 +73,14 @@ def claim_by_arguments(
                     round = max(ours, key=closeness).round  # of its equal calls, the first
                     return _claimed(next(call for call in reversed(ours) if call.round is round))
     return None
+
+
+def prefixed_names(name: str) -> set[str]:
+    """The names among the latest open calls that are this one with a prefix, as hosts give to a server's tools."""
+    with tracker.lock:
+        latest = islice(reversed(tracker.open_rounds), _MOST_COMPARED)
+        names = {call.name for round in latest for call in round.calls if call.started_at is None}
+    return {one for one in names if one.endswith((f"_{name}", f"-{name}"))}
 
 
 def begin(call: ToolCall, span: object = None, at: int | None = None) -> None:
