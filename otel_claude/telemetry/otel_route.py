@@ -91,7 +91,8 @@ def _start_afresh(instruments: list[Any]) -> None:
             forks.renew_locks(match)
 
 
-_meters: weakref.WeakKeyDictionary[metrics.MeterProvider, Meter] = weakref.WeakKeyDictionary()
+_meters: dict[int, Meter] = {}
+"""By the ID of their provider, since Logfire's cannot be hashed."""
 _global_meter: Meter | None = None
 
 
@@ -100,8 +101,9 @@ def meter_for(provider: metrics.MeterProvider) -> Meter:
     global _global_meter
     if provider is metrics.get_meter_provider():
         # Instruments made before the application set its provider have since moved to it.
-        _global_meter = _global_meter or _meters.get(provider) or Meter(OtelRoute(provider))
+        _global_meter = _global_meter or _meters.get(id(provider)) or Meter(OtelRoute(provider))
         return _global_meter
-    if provider not in _meters:
-        _meters[provider] = Meter(OtelRoute(provider))
-    return _meters[provider]
+    if id(provider) not in _meters:
+        _meters[id(provider)] = Meter(OtelRoute(provider))
+        weakref.finalize(provider, _meters.pop, id(provider))
+    return _meters[id(provider)]
