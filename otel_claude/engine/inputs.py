@@ -14,7 +14,7 @@ from ..stop import LimitExceeded
 
 ANTHROPIC, BEDROCK, VERTEX = "anthropic", "aws.bedrock", "gcp.vertex_ai"
 SUBSCRIPTION = "subscription"
-_ANTHROPICS_HOSTS = ("", "api.anthropic.com", "localhost", "127.0.0.1", "::1", "fake-claude.invalid")
+ANTHROPICS_HOSTS = ("", "api.anthropic.com", "localhost", "127.0.0.1", "::1", "fake-claude.invalid")
 """A proxy on this machine is taken to pass calls on under the user's own key."""
 
 
@@ -49,7 +49,7 @@ class Endpoint(Struct):
         if self.provider != ANTHROPIC:
             return self.provider
         host = self.server()[0]
-        return ANTHROPIC if host in _ANTHROPICS_HOSTS else host
+        return ANTHROPIC if host in ANTHROPICS_HOSTS else host
 
     def is_routed(self) -> bool:
         """Whether the request's model name may stand for another vendor's model, so that the reply decides."""

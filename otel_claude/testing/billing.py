@@ -9,8 +9,9 @@ import threading
 import time
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import NamedTuple
 
-from .script import Json
+from .script import Json, Request
 
 BYTES_A_TOKEN = 4
 _BASE64 = re.compile(r'"data": "[A-Za-z0-9+/=]{200,}"')
@@ -44,24 +45,39 @@ class Pace:
         return min(most, max(0, math.ceil((time.monotonic() - self.start) * self.tokens_per_second)))
 
 
+class Item(NamedTuple):
+    """One reply on the bill."""
+
+    at: float
+    key: str
+    path: str
+    model: str
+    usage: Json
+
+
 class Bill:
     """What is owed, with the streams that are still being written."""
 
-    def __init__(self) -> None:
+    def __init__(self, itemised: bool) -> None:
+        self.items: list[Item] = []
+        self._itemised = itemised
         self._lock = threading.RLock()  # the garbage collector may close a stream while this thread holds it
         self._dollars, self._tokens = Decimal(0), 0
-        self._running: dict[Pace, tuple[str, Json]] = {}
+        self._running: dict[Pace, tuple[Request, Json]] = {}
 
-    def add(self, path: str, message: Json) -> None:
-        dollars, tokens = _price(path, message)
+    def add(self, request: Request, message: Json) -> None:
+        dollars, tokens = price(request.path, message)
         with self._lock:
             self._dollars += dollars
             self._tokens += tokens
+            if self._itemised:
+                key = request.headers.get("x-api-key") or request.headers.get("authorization", "")
+                self.items.append(Item(time.time(), key, request.path, message["model"], message["usage"]))
 
-    def start(self, pace: Pace, path: str, message: Json) -> None:
+    def start(self, pace: Pace, request: Request, message: Json) -> None:
         """Bill this message as it is written, until `stop`."""
         with self._lock:
-            self._running[pace] = (path, message)
+            self._running[pace] = (request, message)
 
     def stop(self, pace: Pace) -> None:
         with self._lock:
@@ -71,7 +87,7 @@ class Bill:
     def total(self) -> tuple[Decimal, int]:
         with self._lock:
             dollars, tokens, running = self._dollars, self._tokens, self._running.copy()
-        prices = [_price(path, _so_far(pace, message)) for pace, (path, message) in running.items()]
+        prices = [price(request.path, _so_far(pace, message)) for pace, (request, message) in running.items()]
         return dollars + sum(price[0] for price in prices), tokens + sum(price[1] for price in prices)
 
 
@@ -80,7 +96,7 @@ def _so_far(pace: Pace, message: Json) -> Json:
     return message | {"usage": usage | {"output_tokens": pace.written_now(usage["output_tokens"])}}
 
 
-def _price(path: str, message: Json) -> tuple[Decimal, int]:
+def price(path: str, message: Json) -> tuple[Decimal, int]:
     """Dollars and tokens, by genai-prices. A model that it does not know costs no dollars."""
     from genai_prices import Usage, calc_price
 

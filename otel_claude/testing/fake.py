@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from . import batches, billing, cache, model, server, transports, wire
+from . import batches, billing, cache, model, reports, server, transports, wire
 from .chat import ChatCompletions
 from .converse import Converse
 from .events import Event, events
@@ -53,7 +53,7 @@ class FakeClaude:
             A step is text, a `Call`, a list of those, a `Reply` or a `Fail`.
         relay: Rewrites each message and stream event on its way out, as a faulty relay would. `None` drops an event.
         check_history: `False` accepts any history.
-        keep_requests: `False` leaves `requests` empty, for long runs.
+        keep_requests: `False` leaves `requests` and the Admin API's reports empty, for long runs.
         tokens_per_second: The speed of every reply that has none of its own. Without one, a reply takes no time.
         hold_batches: `True` keeps each batch in progress until `end_batches()`.
         headers: More headers for each reply and failure, such as those of rate limits.
@@ -78,6 +78,8 @@ class FakeClaude:
         self.requests: list[Request] = []
         """Every request for a reply that arrived, rejected ones too."""
         self.headers = headers or {}
+        self.report_lag = 0.0
+        """The seconds by which the Admin API's reports are behind the bill."""
         self.request_count = 0
         self.most_in_flight = 0
         """The most requests that were being answered at once."""
@@ -88,7 +90,7 @@ class FakeClaude:
         self._steps_taken = 0
         self._in_flight: set[object] = set()
         self._threads: OrderedDict[str, _Thread] = OrderedDict()
-        self._cache, self._bill = cache.PromptCache(), billing.Bill()
+        self._cache, self._bill = cache.PromptCache(), billing.Bill(keep_requests)
         self._batches = batches.Batches(self._answer_in_batch, hold_batches)
 
     @property
@@ -147,6 +149,8 @@ class FakeClaude:
         try:
             if form is not None:
                 return self._answer(self._receive(http, _read(form, http.raw)), form)
+            if path.endswith(reports.PATHS):
+                return reports.respond(http, self._bill.items, self.report_lag)
             if batches.PATH in path:
                 return self._batches.respond(http)
             if path.endswith("/v1/messages/count_tokens"):
@@ -215,7 +219,7 @@ class FakeClaude:
             response = form.refuse(Rejected(step.how, _SCRIPTED_FAILURE))
             response.headers["retry-after-ms"] = str(step.retry_after * 1000)
             return response
-        self._bill.add(request.path, self._write(Reply(), request)[0])
+        self._bill.add(request, self._write(Reply(), request)[0])
         return Response(0, {}, delay=float("inf") if step.how == "timeout" else 0, drops=True)
 
     def _reply(self, reply: Reply, request: Request, form: wire.Messages) -> Response:
@@ -223,9 +227,9 @@ class FakeClaude:
         pace = billing.Pace(time.monotonic() + reply.delay, reply.tokens_per_second)
         is_stream = request.body.get("stream")
         if is_stream and not _CLOUD_PATH.search(request.path):
-            self._bill.start(pace, request.path, message)
+            self._bill.start(pace, request, message)
         else:
-            self._bill.add(request.path, message)
+            self._bill.add(request, message)
         if not is_stream:
             relayed = self._relay(message)
             response = wire.as_json(200, relayed and form.write(relayed))
@@ -261,7 +265,7 @@ class FakeClaude:
         except Rejected as rejection:
             return {"type": "errored", "error": rejection.body}
         message, _ = self._write(replace(step, usage={"service_tier": "batch"} | step.usage), request)
-        self._bill.add(request.path, message)
+        self._bill.add(request, message)
         return {"type": "succeeded", "message": self._relay(message)}
 
     def _write(self, reply: Reply, request: Request) -> tuple[Json, model.Output]:
