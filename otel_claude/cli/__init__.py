@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from . import budgets, check, demo, doctor, pause, report, spend, stack, top
+from . import budgets, check, demo, doctor, pause, report, run, spend, stack, top
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -17,6 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they can show locals, and a local can be a key
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(demo.demo)
 app.command()(report.report)
 app.command()(check.check)

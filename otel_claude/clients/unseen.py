@@ -19,6 +19,10 @@ from ..hooks import Args, Function, Hook, Kwargs
 from ..integrations import is_on
 from .sender import is_sending
 
+SPENDS_ON_SERVER = re.compile(
+    r"/v1/(messages/batches|dreams|sessions(?:/[^/?]+/events)?|deployments(?:/[^/?]+/(?:run|unpause))?)/?(\?|$)"
+)
+"""The paths at which a POST starts work that is billed later."""
 _MODEL_IN_PATH = re.compile(
     r"/model/([^?]+)/(?:invoke|converse)|/publishers/anthropic/models/([^?:]+):(?:stream)?[rR]awPredict"
 )

@@ -9,16 +9,14 @@ from typing import Any
 from ...context import origin
 from ...engine.setup import installed
 from ...faults import contained, log_once
+from ..unseen import SPENDS_ON_SERVER
 
 _BATCHES = "messages/batches"
-_SPENDS_ON_SERVER = re.compile(
-    rf"/v1/({_BATCHES}|dreams|sessions(?:/[^/?]+/events)?|deployments(?:/[^/?]+/(?:run|unpause))?)/?(\?|$)"
-)
 
 
 @contained
 def warn_of_server_spending(options: Any) -> None:
-    match = _SPENDS_ON_SERVER.search(str(options.url)) if options.method.lower() == "post" else None
+    match = SPENDS_ON_SERVER.search(str(options.url)) if options.method.lower() == "post" else None
     if match is None or (setup := installed.active) is None:
         return
     endpoint, run = re.sub("/.+/", "/{id}/", match[1]), origin().run

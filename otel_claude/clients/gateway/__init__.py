@@ -1,0 +1,112 @@
+"""A gateway on loopback, for programs whose requests leave from another process.
+
+`upstreams.py` says where a request goes on to, `server.py` carries it there through the engine, and `claude_code.py`
+has what is particular to that program. One thread serves all of a process's gateways, each under a secret path.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextvars import Context
+from functools import cache
+from typing import Any
+
+from ... import forks
+from ...context import origin
+from ...engine.setup import installed
+from ...stop import LimitExceeded
+from .upstreams import Upstream
+
+HOST = "127.0.0.1"
+
+gateways: dict[str, Gateway] = {}
+"""The open ones, by their secrets."""
+_starting = threading.Lock()
+
+
+class Gateway:
+    """One program's way to the API. A subclass knows the program. Its methods are called on the server's thread."""
+
+    def __init__(self) -> None:
+        with _starting:
+            port, self._loop = _start_server()
+        self._secret = secrets.token_hex(16)
+        self.url = f"http://{HOST}:{port}/{self._secret}"
+        self.upstreams: dict[str, Upstream] = {}
+        """By the part of the path that follows the secret."""
+        self.calls = 0
+        """How many requests for a reply have come."""
+        self.in_flight: set[asyncio.Task[Any]] = set()
+        gateways[self._secret] = self
+
+    def context_for(self, headers: Mapping[str, str], body: bytes) -> Context:
+        """Where the request counts as made, which gives it its run and its span. The next two are called in it."""
+        raise NotImplementedError
+
+    def check(self, headers: Mapping[str, str]) -> None:
+        """Raises `LimitExceeded` to refuse a request before the engine sees it."""
+
+    def refused(self, stop: LimitExceeded) -> str:
+        """Returns what the program is told."""
+        raise NotImplementedError
+
+    def hang_up(self) -> Future[None]:
+        """End the requests in flight. The future completes once they have been charged."""
+        if self.in_flight:
+            return asyncio.run_coroutine_threadsafe(self._cancel_requests(), self._loop)
+        nothing: Future[None] = Future()
+        nothing.set_result(None)
+        return nothing
+
+    def close(self) -> Future[None]:
+        gateways.pop(self._secret, None)
+        return self.hang_up()
+
+    async def _cancel_requests(self) -> None:
+        for task in self.in_flight:
+            task.cancel()
+        await asyncio.gather(*self.in_flight, return_exceptions=True)
+
+
+def is_capped() -> bool:
+    """Whether a cap or a budget applies to the running code."""
+    setup, run = installed.latest, origin().run
+    if run is None:
+        return setup.has_budgets or setup.limits.has_cap
+    return setup.has_budgets or run.has_cap(setup.limits)
+
+
+def seconds_to_retry(stop: LimitExceeded) -> int | None:
+    """For a refusal that will pass within a minute. Any other is a stop."""
+    if stop.reason == "busy":
+        return 1
+    if stop.resets_at is None or (stop.limit is not None and not stop.used):  # it would not fit a fresh window either
+        return None
+    seconds = math.ceil(stop.resets_at.timestamp() - time.time())
+    return max(seconds, 1) if seconds <= 60 else None
+
+
+@cache
+def _start_server() -> tuple[int, asyncio.AbstractEventLoop]:
+    """Connections queue from now on, so the program can start while the thread is still importing the server."""
+    listener, loop = socket.create_server((HOST, 0), backlog=1024), asyncio.new_event_loop()
+
+    def serve() -> None:
+        with listener:
+            from .server import serve_forever
+
+            loop.run_until_complete(serve_forever(listener))
+
+    thread = threading.Thread(target=serve, name="otel-claude-gateway", daemon=True)
+    Context().run(thread.start)  # so that it does not take the caller's run along
+    return listener.getsockname()[1], loop
+
+
+forks.in_child(_start_server.cache_clear)
