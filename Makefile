@@ -40,6 +40,7 @@ bench: .venv-peers/installed .venv-frameworks/installed
 	.venv-peers/bin/python -m benchmarks.memory
 	.venv-peers/bin/python -m benchmarks.report
 	.venv-peers/bin/python -m benchmarks.history
+	.venv-peers/bin/python -m benchmarks.top
 	.venv-peers/bin/python -m benchmarks.panels
 
 soak: $(VENV)/installed

@@ -77,7 +77,7 @@ def _screen(console: Console, store: Store, url: str, wanted: dict[str, str]) ->
     if len(rows) > room:  # a run that hangs spends nothing, and would be the last to show
         places = min(_MOST_STUCK, room // 2)
         fastest = rows[: room - places - 1]
-        stuck = heapq.nlargest(places, rows[len(fastest) :], key=lambda row: row.doing_seconds)
+        stuck = heapq.nlargest(places, rows[len(fastest) :], key=_seconds_at_work)
     table = _table(fastest, stuck, len(rows) - len(fastest), Pauses.read(store), console.width)
     return Group(*head, Text(), table, note("To stop a run: otel-claude pause run_id=ID"))
 
@@ -113,7 +113,7 @@ def _table(fastest: Sequence[live.Row], stuck: Sequence[live.Row], rest: int, pa
             table.add_column(column, justify="left" if column == "Run" else "right", no_wrap=True)
     for place, row in enumerate(cells):
         if place == len(fastest):
-            table.add_row(note(f"{rest:,} more, e.g."))
+            table.add_row(note(f"Slowest of {rest:,}"))
         for cell in row.values():
             cell.no_wrap, cell.overflow = True, "ellipsis"
         table.add_row(*(row[column] for column in columns))
@@ -123,7 +123,6 @@ def _table(fastest: Sequence[live.Row], stuck: Sequence[live.Row], rest: int, pa
 def _cells(row: live.Row, pauses: Pauses) -> dict[str, Text]:
     labels = {"session": row.session, **row.labels}
     doing = row.doing.rpartition(", for ")[0]
-    is_stuck = row.doing_seconds > _STUCK_SECONDS and doing != "idle"
     return {
         "Run": Text(escaped(row.run_id)),
         "Agent": name(row.agent, NOTHING),
@@ -133,9 +132,13 @@ def _cells(row: live.Row, pauses: Pauses) -> dict[str, Text]:
         "Turns": Text(f"{row.turns:,}"),
         "Age": Text(_clock(row.seconds)),
         "Doing": Text.assemble(("paused: " if pauses.matching(row.keys) else "", "yellow"), name(doing)),
-        "For": Text(_clock(row.doing_seconds), "bold red" if is_stuck else ""),
+        "For": Text(_clock(row.doing_seconds), "bold red" if _seconds_at_work(row) > _STUCK_SECONDS else ""),
         "Labels": Text(escaped(" ".join(f"{label}={value}" for label, value in labels.items() if value is not None))),
     }
+
+
+def _seconds_at_work(row: live.Row) -> float:
+    return 0 if row.doing.startswith("idle") else row.doing_seconds
 
 
 def _clock(seconds: float) -> str:

@@ -66,7 +66,7 @@ class Activity(NamedTuple):
 
 
 def now() -> Activity:
-    open_calls, open_tools = calls(), tools()
+    open_calls, open_tools = _calls(), _tools()
     with tracker.lock:
         found = [*tracker.blocks, *(run for run in tracker.idle_runs if run not in tracker.forced_runs)]
     found += [call.run for call in open_calls] + [tool.run for tool in open_tools]
@@ -77,7 +77,7 @@ def now() -> Activity:
     return Activity(open_calls, open_tools, runs)
 
 
-def calls() -> list[Call]:
+def _calls() -> list[Call]:
     with tracker.lock:
         turns = list(tracker.turns)
     found = []
@@ -90,7 +90,7 @@ def calls() -> list[Call]:
     return found
 
 
-def tools() -> list[Tool]:
+def _tools() -> list[Tool]:
     with tracker.lock:
         turns, rounds = list(tracker.turns), list(tracker.open_rounds)
     being_written = {turn.asks for turn in turns}

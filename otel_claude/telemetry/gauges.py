@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 
 from ..engine import activity
 from ..engine.setup import installed
@@ -16,22 +17,41 @@ from .meter import Meter, label_text
 from .series import Labels, Reader
 
 _Points = Iterator[tuple[Labels, float]]
+_MANY, _REUSED_SECONDS = 100, 2
 
 
 def reader(meter: Meter) -> Reader:
+    now = _recent_activity()
+
     @contained
     def read(metric: table.Metric) -> dict[Labels, float]:
         if metric.from_ledger:
             accounts = installed.active.accounts if installed.active else None
             return {} if accounts is None else dict(_of_ledger(accounts, metric))
         if metric is table.FASTEST_SPENDERS:
-            return _fastest_spenders(meter)
+            return _fastest_spenders(meter, now())
         values: dict[Labels, list[float]] = {}
-        for labels, value in _of_activity(meter, metric):
+        for labels, value in _of_activity(meter, now(), metric):
             values.setdefault(meter.folded(metric, labels), []).append(value)
         return {labels: table.COMBINE[metric.combined_by](found) for labels, found in values.items()}
 
     return lambda metric: (read(metric) or {}).items()
+
+
+def _recent_activity() -> Callable[[], activity.Activity]:
+    """Each gauge asks, and a shared port collects twice a second. So one look at many runs serves for a while."""
+    kept: activity.Activity | None = None
+    until = 0.0
+
+    def now() -> activity.Activity:
+        nonlocal kept, until
+        if (found := kept) is None or time.monotonic() > until:
+            found = activity.now()
+            kept = found if len(found.runs) + len(found.calls) > _MANY else None
+            until = time.monotonic() + _REUSED_SECONDS
+        return found
+
+    return now
 
 
 def _of_ledger(accounts: Accounts, metric: table.Metric) -> _Points:
@@ -54,26 +74,26 @@ def _value(balance: Balance, metric: table.Metric) -> float | None:
     }[metric]
 
 
-def _of_activity(meter: Meter, metric: table.Metric) -> _Points:
+def _of_activity(meter: Meter, now: activity.Activity, metric: table.Metric) -> _Points:
     if metric is table.RUNS_IN_FLIGHT:
-        for run in activity.now().runs:
+        for run in now.runs:
             yield (run.name or table.UNNAMED,), 1
     elif metric in (table.TOOLS_IN_FLIGHT, table.OLDEST_TOOL):
-        for tool in activity.tools():
+        for tool in now.tools:
             name = tool.name if tool.is_declared else meter.undeclared_tool(tool.name)
             yield (name, tool.run.name or table.UNNAMED, tool.state), tool.seconds if metric.unit == "s" else 1
     elif metric in (table.RATE_LIMIT, table.RATE_LIMIT_REMAINING):
         for one in activity.rate_limits(installed.active) if installed.active else ():
             yield (one.model, one.kind), one.limit if metric is table.RATE_LIMIT else one.remaining
     else:
-        for call in activity.calls():
+        for call in now.calls:
             values = {table.CALLS_IN_FLIGHT: 1, table.OLDEST_CALL: call.seconds, table.LONGEST_SILENCE: call.silence}
             yield (call.model, call.run.name or table.UNNAMED, call.state), values[metric]
 
 
-def _fastest_spenders(meter: Meter) -> dict[Labels, float]:
+def _fastest_spenders(meter: Meter, now: activity.Activity) -> dict[Labels, float]:
     spent = meter.route.spenders.totals()
-    for call in activity.calls():
+    for call in now.calls:
         if call.nano and call.run.tenant:
             spent[call.run.tenant] += call.nano
     fastest = heapq.nlargest(table.MOST_SPENDERS, spent, key=spent.__getitem__)

@@ -18,7 +18,7 @@ from prometheus_client.utils import floatToGoString
 from .. import forks
 from .meter import Meter
 from .series import Labels, Point, Route, Series
-from .table import METRICS, Metric, prometheus_label
+from .table import FASTEST_SPENDERS, LABEL_CAPS, METRICS, TENANT, Metric, prometheus_label
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
@@ -91,6 +91,7 @@ class MultiprocessRoute(Route):
     def __init__(self) -> None:
         super().__init__()
         self._families: dict[Metric, Any] = {}
+        self._spenders: set[Labels] = set()
         self._shown: set[tuple[Metric, Labels]] = set()
         for metric in METRICS:
             common = metric.prometheus_name, metric.description, [prometheus_label(name) for name in metric.labels]
@@ -111,11 +112,20 @@ class MultiprocessRoute(Route):
     def refresh(self) -> None:
         """That mode cannot remove a series, so one that has gone is set to 0, or to NaN where 0 would be news."""
         values = {(m, point.labels): point.value for m in METRICS if m.kind == "gauge" for point in self.points(m)}
+        values = {series: value for series, value in values.items() if self._is_worth_a_series(*series, value)}
         gone = {(metric, labels): math.nan if metric.from_ledger else 0.0 for metric, labels in self._shown}
         for (metric, labels), value in (gone | values).items():
             with forks.held_off:
                 (self._families[metric].labels(*labels) if labels else self._families[metric]).set(value)
         self._shown = set(values)
+
+    def _is_worth_a_series(self, metric: Metric, labels: Labels, value: float) -> bool:
+        """Sooner or later every tenant is among the fastest spenders, and here its series would stay."""
+        if metric is not FASTEST_SPENDERS:
+            return True
+        if len(self._spenders) < LABEL_CAPS[TENANT]:
+            self._spenders.add(labels)
+        return labels in self._spenders or value >= 1
 
 
 def _mode(metric: Metric) -> Any:
