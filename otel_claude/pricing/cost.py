@@ -13,7 +13,7 @@ from ..formats.reply import Reply, Usage
 from ..formats.request import Request
 from . import NANO
 from .prefixes import CachedTokens
-from .rates import ModelRates, PriceList, Rates
+from .rates import NO_RATES, ModelRates, PriceList
 
 if TYPE_CHECKING:
     from ..engine.inputs import Endpoint
@@ -75,72 +75,43 @@ class Quote(Struct, frozen=True, gc=False):
 
 def bill_of_hold(model: str, held: tuple[int, int], prompt_tokens: int) -> Bill:
     """For a reply that cannot be read or priced. It needs no price list."""
-    (nano, tokens), rates = held, ModelRates((Rates(0, 0, 0, 0, 0, 0),), 0, None, (0, 0))
+    nano, tokens = held
     prompt = min(tokens, prompt_tokens)
-    line = Line(model, nano, ESTIMATED, Usage("", prompt, prompt, 0, 0, tokens - prompt), rates)
+    line = Line(model, nano, ESTIMATED, Usage("", prompt, prompt, 0, 0, tokens - prompt), NO_RATES)
     return Bill((line,), nano, prompt, tokens - prompt, ESTIMATED)
-
-
-def _cloud_surcharge(endpoint: Endpoint, model: str) -> float:
-    """What an endpoint adds to the list price. Only the request shows it: a reply names no region."""
-    provider, region = endpoint.provider, endpoint.region
-    if provider == "aws.bedrock":
-        if "us-gov" in model or (region or "").startswith("us-gov"):
-            return _GOVCLOUD_SURCHARGE
-        return 1 if "global." in model else _SURCHARGE
-    return _SURCHARGE if provider == "gcp.vertex_ai" and region != "global" else 1
 
 
 def bill(
     prices: PriceList, reply: Reply, usages: tuple[Usage, ...], request: Request, ttl: int, endpoint: Endpoint
 ) -> Bill:
     """`usages` are the reply's own, or estimates. `ttl` prices the cache writes whose lifetime the usage omits."""
-    measured, surcharge = reply.measured, _cloud_surcharge(endpoint, request.model)
+    measured = reply.measured
     fast = reply.fast or (request.fast and not measured and not reply.usages[-1].prompt)
     us_only = reply.us_only or (request.geo == "us" and not measured)
-    stands_in, is_claudes = _identify(prices, reply.model, request, endpoint)
+    served = prices.of_reply(reply.model, request, fast, endpoint)
     lines: list[Line] = []
     nano = input_tokens = output_tokens = 0
     basis = line_basis = LIST if measured else ESTIMATED
     for usage in usages:
-        model = usage.model or reply.model or request.model
-        own = not usage.model or usage.model in (reply.model, request.model)
-        if own and stands_in:
-            rates = prices.dearest(request.model, fast, endpoint)
-        else:
-            rates = prices.rates(model, request.model if own else model, fast and own, endpoint)
-        size, factor = usage.prompt, _factor(rates, surcharge, us_only)
+        model, rates = usage.model or reply.model or request.model, served
+        if usage.model and usage.model != reply.model:
+            rates = prices.rates(model, model, fast and model == request.model, endpoint)
+        size, factor = usage.prompt, _surcharge(rates, request, endpoint, us_only)
+        tier, long = rates.at(size), written_for_an_hour(usage, ttl) if usage.cache_write else 0
+        cost = usage.input * tier.input + usage.cache_read * tier.cache_read + usage.output * tier.output
+        cost += long * tier.write_1h + (usage.cache_write - long) * tier.write_5m
         fees = 0 if lines else round(reply.searches * rates.search)
-        amount = round(_token_cost(rates.at(size), usage, ttl) * factor) + fees
+        amount = round(cost * factor) + fees
         lines.append(Line(model, amount, ASSUMED if rates.assumed else line_basis, usage, rates, factor, fees, ttl))
         nano, input_tokens, output_tokens = nano + amount, input_tokens + size, output_tokens + usage.output
         if rates.assumed:
             basis = ASSUMED
     listed = Bill(tuple(lines), nano, input_tokens, output_tokens, basis)
-    if not is_claudes:
-        return _restated(listed, 0, LIST)
-    if not reply.stated_usd or lines[-1].rates.is_own:
+    if not reply.stated_usd or served.is_fixed:
         return listed
     if reply.is_fee_only:
         return _restated(listed, nano + round(reply.stated_usd * NANO), basis)
     return _restated(listed, round(reply.stated_usd * NANO), LIST)
-
-
-def _identify(prices: PriceList, served: str, request: Request, endpoint: Endpoint) -> tuple[bool, bool]:
-    """Whether the reply leaves its model unsaid, and whether it counts. Remembers what an alias stood for."""
-    if not served:
-        return True, True
-    if served == request.model and not endpoint.is_routed():
-        return prices.rates("", served, False, endpoint).assumed, True
-    asked = prices.rates("", request.model, False, endpoint)
-    if served == request.model and asked.assumed:
-        return True, True
-    if endpoint.is_routed() and not prices.is_metered(served):
-        return False, False
-    is_alias = endpoint.is_routed() or asked != prices.rates(served, request.model, False, endpoint)
-    if is_alias and not request.fallbacks:
-        prices.note_served(endpoint.server(), request.model, served)
-    return False, True
 
 
 def _restated(listed: Bill, nano: int, basis: str) -> Bill:
@@ -160,64 +131,68 @@ def total(bills: list[Bill]) -> tuple[int, str]:
     return sum(bill.nano for bill in bills), max((bill.basis for bill in bills), key=BASES.index, default=LIST)
 
 
-def _token_cost(rates: Rates, usage: Usage, ttl: int) -> float:
-    cost = usage.input * rates.input + usage.cache_read * rates.cache_read + usage.output * rates.output
-    if usage.cache_write:
-        long = written_for_an_hour(usage, ttl)
-        cost += long * rates.write_1h + (usage.cache_write - long) * rates.write_5m
-    return cost
-
-
 def written_for_an_hour(usage: Usage, ttl: int) -> int:
     """A stream's split can be stale. What it leaves out has the longest lifetime that was asked for."""
     long = min(usage.written_1h, usage.cache_write)
     return max(long, usage.cache_write - usage.written_5m) if ttl == ONE_HOUR else long
 
 
-def _factor(rates: ModelRates, surcharge: float, us_only: bool) -> float:
-    """Older models cost the same in every region but GovCloud."""
-    if surcharge > _SURCHARGE or (surcharge > 1 and rates.version >= _REGIONAL_SINCE):
-        return surcharge
-    return _SURCHARGE if us_only and rates.version >= _US_ONLY_SINCE else 1
+def _surcharge(rates: ModelRates, request: Request, endpoint: Endpoint, us_only: bool) -> float:
+    """The factor on the list price. A reply names no region, and older models cost the same in all but GovCloud."""
+    if endpoint.provider == "aws.bedrock":
+        if "us-gov" in request.model or (endpoint.region or "").startswith("us-gov"):
+            return _GOVCLOUD_SURCHARGE
+        is_regional = "global." not in request.model
+    else:
+        is_regional = endpoint.provider == "gcp.vertex_ai" and endpoint.region != "global"
+    if (is_regional and rates.version >= _REGIONAL_SINCE) or (us_only and rates.version >= _US_ONLY_SINCE):
+        return _SURCHARGE
+    return 1
+
+
+class _Pass(Struct, frozen=True, gc=False):
+    """The most that a token of each kind can cost in one pass over a prompt."""
+
+    input: float
+    cache_read: float
+    output: float
+
+
+def _pass(model: ModelRates, tokens: int, ttl: int, request: Request, endpoint: Endpoint) -> _Pass:
+    us_only = request.geo != "global"  # a workspace's default may be US-only, which the request does not show
+    rates, factor = model.at(tokens), _surcharge(model, request, endpoint, us_only)
+    written = {FIVE_MINUTES: rates.write_5m, ONE_HOUR: rates.write_1h}.get(ttl, 0)
+    return _Pass(max(rates.input, written) * factor, rates.cache_read * factor, rates.output * factor)
 
 
 def quote(prices: PriceList, request: Request, prompt: Prompt, endpoint: Endpoint, cached: int = 0) -> Quote:
-    """A cautious input at the dearest rate that it can incur, and the same again for each server-side fallback.
+    """A cautious input at the dearest rate that it can incur, and the same again for an advisor or a fallback.
 
-    `cached` tokens are held at the read price, except for a fallback, whose model has its own cache.
+    `cached` tokens are held at the read price, except for those two, whose models have their own caches.
     """
-    surcharge = _cloud_surcharge(endpoint, request.model)
-    us_only = request.geo != "global"  # a workspace's default may be US-only, which the request does not show
     tokens = max(cached, prompt.cautious - (cached.overestimate if isinstance(cached, CachedTokens) else 0))
     model, toolset = prices.dearest(request.model, request.fast, endpoint), prompt.head.toolset
-    rates, factor = model.at(tokens), _factor(model, surcharge, us_only)
-    input_rate = _dearest_input(rates, prompt.ttl) * factor
-    fixed, each = cached * rates.cache_read * factor + (tokens - cached) * input_rate, rates.output * factor
-    allowance, more_tokens = toolset.found_tokens * input_rate + toolset.searches * model.search, toolset.found_tokens
-    fixed_tokens, passes = tokens, 1
+    own = _pass(model, tokens, prompt.ttl, request, endpoint)
+    fixed, fixed_tokens = cached * own.cache_read + (tokens - cached) * own.input, tokens
+    each, each_tokens = own.output, 1
+    likely, likely_tokens = toolset.found_tokens * own.input + toolset.searches * model.search, toolset.found_tokens
     if (advisor := request.advisor) is not None:
         # Each use has the advisor read all that there is so far, and the model then read it again and write on.
         uses, advice = advisor.max_uses or 1, advisor.max_tokens or _LIKELY_ADVICE
-        model = prices.dearest(advisor.model, False, endpoint)
-        rates, factor = model.at(tokens + uses * advice), _factor(model, surcharge, us_only)
-        reading = _dearest_input(rates, ONE_HOUR if advisor.is_cached else NO_CACHE) * factor
+        model, ttl = prices.dearest(advisor.model, False, endpoint), ONE_HOUR if advisor.is_cached else NO_CACHE
+        other = _pass(model, tokens + uses * advice, ttl, request, endpoint)
         earlier = advice * (uses - 1) // 2  # the advice before a use, on average
-        a_use = (tokens + earlier) * reading + advice * rates.output * factor + fixed + (earlier + advice) * input_rate
+        a_use = (tokens + earlier) * other.input + advice * other.output + fixed + (earlier + advice) * own.input
         tokens_a_use = 2 * (tokens + earlier + advice)
         if advisor.max_uses and advisor.max_tokens:
             fixed, fixed_tokens = fixed + uses * a_use, fixed_tokens + uses * tokens_a_use
-            each, passes = each + uses * (each + reading + input_rate), passes + 3 * uses
+            each, each_tokens = each + uses * (own.output + other.input + own.input), each_tokens + 3 * uses
         else:
-            allowance, more_tokens = allowance + uses * a_use, more_tokens + uses * tokens_a_use
+            likely, likely_tokens = likely + uses * a_use, likely_tokens + uses * tokens_a_use
     for hop in request.fallbacks:
-        model = prices.rates("", hop.model or "", hop.fast)
-        rates, factor = model.at(tokens), _factor(model, surcharge, us_only)
-        fixed += (tokens * _dearest_input(rates, prompt.ttl) + (hop.max_tokens or 0) * rates.output) * factor
+        other = _pass(prices.rates("", hop.model or "", hop.fast), tokens, prompt.ttl, request, endpoint)
+        fixed += tokens * other.input + (hop.max_tokens or 0) * other.output
         fixed_tokens += tokens + (hop.max_tokens or 0)
         if hop.max_tokens is None:
-            each, passes = each + rates.output * factor, passes + 1
-    return Quote((fixed, fixed_tokens), (each, passes), (ceil(allowance), more_tokens))
-
-
-def _dearest_input(rates: Rates, ttl: int) -> float:
-    return max(rates.input, rates.write_1h if ttl == ONE_HOUR else rates.write_5m if ttl == FIVE_MINUTES else 0)
+            each, each_tokens = each + other.output, each_tokens + 1
+    return Quote((fixed, fixed_tokens), (each, each_tokens), (ceil(likely), likely_tokens))

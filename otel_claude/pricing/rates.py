@@ -20,6 +20,7 @@ from .price import Price as Price
 
 if TYPE_CHECKING:
     from ..engine.inputs import Endpoint
+    from ..formats.request import Request
 
 _NANO_A_TOKEN = 1000  # for a price of one dollar a million
 _NANO_A_SEARCH = 1e6  # for a price of one dollar a thousand
@@ -60,14 +61,19 @@ class ModelRates(Struct, frozen=True, gc=False):
     window: int | None
     version: Version
     assumed: bool = False
-    is_own: bool = False
-    """Whether `prices=` names the model."""
+    is_fixed: bool = False
+    """Whether they stand against a cost that a relay states, as those of `prices=` do."""
+    is_alias: bool = False
+    """Whether the request's name is not this model's own."""
 
     def at(self, prompt: int) -> Rates:
         for tier in self.tiers:
             if prompt > tier.above:
                 break
         return tier
+
+
+NO_RATES = ModelRates((Rates(0, 0, 0, 0, 0, 0),), 0, None, NO_VERSION, is_fixed=True)
 
 
 class PriceList:
@@ -88,33 +94,45 @@ class PriceList:
             return rates
         return self._found(model, requested, fast, endpoint.server()[0], period)
 
+    def of_reply(self, served: str, request: Request, fast: bool, endpoint: Endpoint) -> ModelRates:
+        """Also remembers which model an alias has stood for."""
+        rates = self.rates(served, request.model, fast, endpoint)
+        if not served or (served == request.model and rates.assumed):
+            return self.dearest(request.model, fast, endpoint)
+        is_routed = endpoint.is_routed()
+        if is_routed and not self.is_metered(served):
+            return NO_RATES
+        if (is_routed or rates.is_alias) and not request.fallbacks:
+            key = endpoint.server(), request.model
+            with forks.held_off:
+                others = [pair for pair in self._served.get(key, {}).items() if pair[0] != served]
+                self._served[key], self._has_served = dict([*others[-_MOST_SERVED:], (served, time.time())]), True
+        return rates
+
     def dearest(self, name: str, fast: bool, endpoint: Endpoint) -> ModelRates:
-        """Where no reply says which model served: the dearest that has recently answered to this name."""
+        """Where no reply says which model serves: the dearest that has recently answered to this name."""
         own = self.rates("", name, fast, endpoint)
-        if not self._has_served or not (served := self._served_as(endpoint.server(), name)):
+        if not self._has_served:
             return own
+        served = self._served_as(endpoint.server(), name, or_last=own.assumed)
         models = [self.rates(model, name, fast, endpoint) for model in served]
-        if not (own.assumed or endpoint.is_routed()):
+        if not (models and (own.assumed or endpoint.is_routed())):
             models.append(own)
         return _dearest(models)
 
-    def note_served(self, server: Server, name: str, model: str) -> None:
-        with forks.held_off:
-            earlier = [pair for pair in self._served.get((server, name), {}).items() if pair[0] != model]
-            self._served[server, name] = dict([*earlier[-_MOST_SERVED:], (model, time.time())])
-            self._has_served = True
-
     def has_served_claude(self, server: Server, name: str) -> bool:
-        """Whether it has lately, so that a request for this name is held though the name is not Claude's."""
-        served, since = self._served_as(server, name), time.time() - _RECENT_SECONDS
-        return any(at > since and self.is_metered(model) for model, at in served.items())
+        """Whether it has recently, so that a request for this name is held though the name is not Claude's."""
+        return any(map(self.is_metered, self._served_as(server, name, or_last=False)))
 
-    def _served_as(self, server: Server, name: str) -> dict[str, float]:
-        """The latest stands however old it is, since most names mean one model for good."""
+    def _served_as(self, server: Server, name: str, or_last: bool) -> list[str]:
+        """The recent ones. `or_last` falls back on the last of all, since most aliases mean one model for good."""
+        if not self._has_served:
+            return []
         with forks.held_off:
             served = self._served.get((server, name), {})
-        since = min(time.time() - _RECENT_SECONDS, max(served.values(), default=0))
-        return {model: at for model, at in served.items() if at >= since}
+        since = time.time() - _RECENT_SECONDS
+        recent = [model for model, at in served.items() if at > since]
+        return list(served)[-1:] if or_last and not recent else recent
 
     @property
     def has_own(self) -> bool:
@@ -127,7 +145,12 @@ class PriceList:
     def most_output(self, model: str, server: Server = ("", 0)) -> int:
         """The model's own output limit, for a request that states none."""
         alias = self._own.get(model)
-        models = [alias] if isinstance(alias, str) else [*self._served_as(server, model)] or [model]
+        if isinstance(alias, str):
+            models = [alias]
+        elif read_name(model) is None:
+            models = self._served_as(server, model, or_last=True) or [model]
+        else:
+            models = [model]
         return max(names.most_output(read_name(one)) for one in models)
 
     def _find(self, served: str, requested: str, fast: bool, host: str, period: float) -> ModelRates:
@@ -139,16 +162,15 @@ class PriceList:
         # The requested name may be an alias, or a relay's name for the model.
         may_be_alias = is_as_asked or listing is None or _listing(requested, host, now) is None
         key = self._own_key([served, requested] if may_be_alias else [served], name, fast)
-        if key is None:
-            return _assumed_rates(name, fast, now) if listing is None else _listed_rates(listing, name, fast)
-        own = self._own[key]
+        own = None if key is None else self._own[key]
         if isinstance(own, Price):
-            rates = _own_rates(own, listing, name, _fast_factor(name) if fast and not _is_sold_fast(key) else 1)
+            rates = _own_rates(own, listing, name, _fast_factor(name) if fast and not _is_sold_fast(key or "") else 1)
         else:
-            rates = _listed_rates(
-                _listing(own, host, now) or _DEAREST_KNOWN, read_name(own), fast or _is_sold_fast(own)
-            )
-        return replace(rates, is_own=True)
+            if own is not None:
+                name, listing, fast = read_name(own), _listing(own, host, now), fast or _is_sold_fast(own)
+            rates = _assumed_rates(name, fast, now) if listing is None else _listed_rates(listing, name, fast)
+        is_alias = served != requested and (asked is None or asked != read_name(served))
+        return replace(rates, is_fixed=own is not None, is_alias=is_alias)
 
     def _own_key(self, spellings: list[str], name: ClaudeName | None, fast: bool) -> str | None:
         """The user's entry under one of these very names, or else under another name of the same model."""

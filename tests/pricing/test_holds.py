@@ -181,11 +181,13 @@ def test_an_alias_is_held_as_the_dearest_model_that_it_has_recently_served(seen)
     assert [usd / held.usd[1] for usd in held.usd] == pytest.approx([16.5, 1, 5.5, 5.5, 1, 16.5], rel=1e-4)
 
 
-def test_a_cheap_name_that_a_gateway_serves_with_a_dear_model_is_held_as_that(seen):
+def test_a_cheap_name_that_a_gateway_has_served_with_a_dear_model_is_held_as_that_for_an_hour(seen):
     held = Watched(seen, lambda request: Reply("ok", fields={"model": OPUS}))
-    for _ in range(2):
-        held.send(model="claude-haiku-4-5")
-    assert held.usd[1] == pytest.approx(5 * held.usd[0], rel=0.11)
+    with time_machine.travel(time.time(), tick=False) as clock:
+        for pause in (0, 3500, 3700):
+            clock.shift(pause)
+            held.send(model="claude-haiku-4-5")
+    assert [usd / held.usd[0] for usd in held.usd] == pytest.approx([1, 5.5, 1], rel=1e-4)
 
 
 @pytest.mark.parametrize(("limits", "is_refused"), [({"max_uses": 2, "max_tokens": 2000}, True), ({}, False)])
