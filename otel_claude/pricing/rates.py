@@ -1,24 +1,31 @@
-"""What a model's tokens cost: the user's prices first, then the list, and else the dearest that is likely."""
+"""What a model's tokens cost: the user's prices first, then the list, and else the dearest that is likely.
+
+The list is the one that genai-prices bundles. Where the shape of its data has changed, a model has no list price, and
+so is charged as the dearest: never as free.
+"""
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .. import forks
-from . import listed, names
-from .listed import Listing
+from .. import checks, forks
+from ..faults import contained
+from . import names
 from .names import NO_VERSION, ClaudeName, Version, is_inference_profile, read_name
-from .price import Price as Price
 
 if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, ModelPrice, Provider
+
     from ..engine.inputs import Endpoint
     from ..formats.request import Request
 
@@ -31,6 +38,42 @@ _RECENT_SECONDS = 3600
 _FRESH_SECONDS = 1800  # list prices change on the hour or the half hour
 _CURRENT_SINCE, _NEWEST = (4, 5), (99, 0)
 _SAME_FAMILY = {"mythos": "fable"}  # one model under two names, which the list prices alike
+_RATES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
+_LONGEST_NAME = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class Price:
+    """Dollars per million tokens.
+
+    Cache rates left out keep the listed model's ratios to `input`, or else the usual 0.1, 1.25 and 2.
+    """
+
+    input: float
+    output: float
+    cache_read: float | None = None
+    cache_write: float | None = None
+    cache_write_1h: float | None = None
+    web_search: float = 10.0
+    """Dollars per thousand searches."""
+    context_window: int | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                object.__setattr__(self, field.name, checks.amount(f"Price.{field.name}", value))
+
+
+Tiers = dict[int, Price]
+"""The price of a prompt of more than so many tokens."""
+
+
+class Listing(NamedTuple):
+    standard: Tiers
+    fast: Tiers | None = None
+
+
 _DEAREST_KNOWN = Listing({0: Price(input=15, output=75)})
 _LEFT_OFF_THE_LIST = {ClaudeName("mythos", NO_VERSION): Listing({0: Price(input=25, output=125)})}  # the preview
 
@@ -209,8 +252,8 @@ def _fast_factor(name: ClaudeName | None) -> float:
 def _listing(model: str, host: str, now: datetime) -> Listing | None:
     name = read_name(model)
     if name is None:
-        return listed.other_listing(model, host, now)
-    name, listings = name.at_standard_speed(), listed.claude_listings(now) or {}
+        return _other_listing(model, host, now)
+    name, listings = name.at_standard_speed(), claude_listings(now) or {}
     return listings.get(name) or listings.get(name._replace(family=_family(name))) or _LEFT_OFF_THE_LIST.get(name)
 
 
@@ -246,7 +289,7 @@ def _own_rates(price: Price, listing: Listing | None, name: ClaudeName | None, f
 
 def _assumed_rates(name: ClaudeName | None, fast: bool, now: datetime) -> ModelRates:
     """The highest rates among the current models of its family, or else among all of Claude's."""
-    listings = listed.claude_listings(now) or {}
+    listings = claude_listings(now) or {}
     relatives = [
         listing
         for other, listing in listings.items()
@@ -277,3 +320,57 @@ def _version(name: ClaudeName | None) -> Version:
     if name is None:
         return NO_VERSION
     return _NEWEST if name.version == NO_VERSION else name.version
+
+
+@contained
+def claude_listings(now: datetime) -> dict[ClaudeName, Listing]:
+    """The clouds and relays charge Anthropic's rates, so their own entries are not read."""
+    models = next(provider.models for provider in _providers() if provider.id == "anthropic")
+    return {name: listing for model in models if (name := read_name(model.id)) and (listing := _claude(model, now))}
+
+
+@contained
+def _claude(model: ModelInfo, now: datetime) -> Listing:
+    standard = _tiers(model, model.get_prices(now))
+    if not all(price.input and price.output for price in standard.values()):
+        raise ValueError("no Claude model is free")
+    fast = _tiers(model, model.get_prices(now, {"speed": "fast"}))
+    return Listing(standard, None if fast == standard else fast)
+
+
+@contained
+def _other_listing(name: str, host: str, now: datetime) -> Listing | None:
+    """Another vendor's model: by the host's list, by OpenRouter's for a name such as `vendor/model`, or by its own."""
+    name, providers = name[-_LONGEST_NAME:].lower(), _providers()
+    sellers = [provider for provider in providers if re.match(provider.api_pattern, f"https://{host}/")]
+    sellers += [provider for provider in providers if provider.id == "openrouter" and "/" in name]
+    sellers += [provider for provider in providers if provider.model_match and provider.model_match.is_match(name)]
+    for model in filter(None, (seller.find_model(name) for seller in sellers)):
+        prices = model.get_prices(now)
+        if prices.input_mtok and prices.output_mtok:
+            return Listing(_tiers(model, prices, unlisted=prices.input_mtok))
+    return None
+
+
+def _providers() -> list[Provider]:
+    with forks.held_off:  # a child would wait for ever for a half-imported module
+        from genai_prices.data import providers  # slow to import, so not before the first price
+
+    return providers
+
+
+def _tiers(model: ModelInfo, prices: ModelPrice, unlisted: object = None) -> Tiers:
+    rates = {name: getattr(prices, f"{name}_mtok") or unlisted for name in _RATES}
+    rates["web_search"] = prices.web_searches_kcount or Price.web_search
+    starts = {0, *(tier.start for rate in rates.values() for tier in getattr(rate, "tiers", ()))}
+    window = model.context_window
+    return {
+        start: Price(**{name: _rate_above(rate, start) for name, rate in rates.items()}, context_window=window)
+        for start in starts
+    }
+
+
+def _rate_above(rate: Any, above: int) -> Any:
+    if not hasattr(rate, "tiers"):
+        return rate
+    return next((tier.price for tier in reversed(rate.tiers) if tier.start <= above), rate.base)

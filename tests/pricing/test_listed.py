@@ -10,9 +10,8 @@ import pytest
 from genai_prices.types import ModelInfo, ModelPrice
 
 from otel_claude import Price
-from otel_claude.pricing.listed import claude_listings
 from otel_claude.pricing.names import read_name
-from otel_claude.pricing.rates import PriceList
+from otel_claude.pricing.rates import PriceList, claude_listings
 
 from .test_pricing import BOTH, cost
 
