@@ -11,7 +11,7 @@ from otel_claude import Budget, StoreError, balance
 from tests.servers import RedisServer
 from tests.support import eventually, free_port
 
-from .support import ALL, CALL, Relay, call, calls_until_refused
+from .support import ALL, CALL, Relay, call, calls_until_refused, command
 
 pytestmark = pytest.mark.slow
 
@@ -21,11 +21,13 @@ def test_redis_cluster(seen, fake, tmp_path):
     with RedisServer(tmp_path, *options) as server:
         server.client.execute_command("CLUSTER ADDSLOTSRANGE 0 16383")
         eventually(lambda: server.client.execute_command("CLUSTER INFO")["cluster_state"] == "ok")
-        seen.instrument(
-            budgets=[ALL, Budget("each", usd=1, per="tenant")], store=server.url.replace(":", "+cluster:", 1)
-        )
+        url = server.url.replace(":", "+cluster:", 1)
+        seen.instrument(budgets=[ALL, Budget("each", usd=1, per="tenant")], store=url)
         assert calls_until_refused(fake, tenant="{other}") == 6
         assert seen.total("otel_claude_budget_spent", key="{other}") == pytest.approx(fake.usd)
+        with otel_claude.run() as run:
+            eventually(lambda: run.id in command("top", "--store", url))
+        eventually(lambda: "No runs" in command("top", "--store", url))
         otel_claude.uninstrument()
 
 

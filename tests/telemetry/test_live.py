@@ -1,20 +1,25 @@
 """The gauges of what is in flight, of the fastest spenders and of the rate limits."""
 
 import asyncio
+import sys
 import time
+from contextlib import ExitStack
+from pathlib import Path
 
 import anthropic
 import pytest
 import time_machine
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from prometheus_client import multiprocess
 
 import otel_claude
 from otel_claude import Limits
 from otel_claude.engine import activity
 from otel_claude.telemetry import series
 from otel_claude.testing import Call, Fail, FakeClaude, Reply
-from tests.support import MODEL, TOOLS, agent, params, result
+from tests.support import MODEL, TOOLS, agent, eventually, free_port, params, result, start_program
+from tests.telemetry.reading import scrape
 from tests.telemetry.traffic import rate_limit
 
 
@@ -162,3 +167,38 @@ def test_a_pushed_gauge_falls_to_zero_rather_than_go_missing():
     with otel_claude.run("support"):
         assert runs() == [1]
     assert runs() == [0]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="its workers share nothing")
+@pytest.mark.parametrize("route", ["shared port", "multiprocess mode"])
+def test_workers_that_are_scraped_as_one_add_up_until_one_dies(route, tmp_path):
+    port, names = free_port(), ("tools_in_flight", "tenant_recent_cost_usd", "rate_limit_remaining")
+
+    def shown():
+        if route == "shared port":
+            values = scrape(f"http://127.0.0.1:{port}")
+        else:
+            families = multiprocess.MultiProcessCollector(None, tmp_path).collect()
+            values = {family.name: [sample.value for sample in family.samples] for family in families}
+        return [values.get(f"otel_claude_{name}") for name in names]
+
+    with ExitStack() as stack:
+
+        def start(remaining):
+            program = Path(__file__).parent / "programs/in_a_tool.py"
+            if route == "shared port":
+                worker = start_program(program, remaining, port, env={"TMPDIR": tmp_path})
+            else:
+                worker = start_program(program, remaining, env={"PROMETHEUS_MULTIPROC_DIR": tmp_path})
+            stack.enter_context(worker)
+            stack.callback(worker.kill)
+            return worker
+
+        start(700)
+        doomed = start(30)
+        eventually(lambda: shown() == [[2], [0.03], [30]], timeout=60)
+        doomed.kill()
+        doomed.wait()
+        multiprocess.mark_process_dead(doomed.pid, tmp_path)
+        eventually(lambda: shown()[:2] == [[1], [0.015]], timeout=60)
