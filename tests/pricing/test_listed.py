@@ -7,6 +7,7 @@ from decimal import Decimal
 
 import genai_prices.data
 import pytest
+from genai_prices import Usage, calc_price
 from genai_prices.types import ModelInfo, ModelPrice
 
 from otel_claude import Price
@@ -60,6 +61,7 @@ def priced(prices):
     ],
 )
 def test_a_changed_shape_gives_the_dearest_price_and_an_error(seen, monkeypatch, caplog, change):
+    calc_price(Usage(), "claude-sonnet-4-6")  # the fake's own bill loads the list while it is whole
     change(monkeypatch)
     assert cost(BOTH) == 9 == pytest.approx(seen.cost(basis="assumed"))
     assert "ERROR" in {record.levelname for record in caplog.records}
