@@ -47,10 +47,14 @@ FRAMEWORKS = [row for row in ROWS if row.is_framework]
 
 
 def require(*packages):
-    """Skip for want of a package. CI has installed those of the tests that it selects, so there it is a failure."""
     for package in packages:
         if importlib.util.find_spec(package) is None:
-            (pytest.fail if os.environ.get("REQUIRE_FRAMEWORKS") else pytest.skip)(f"{package} is not installed")
+            lacks(package)
+
+
+def lacks(what):
+    """Skip for want of it. CI has installed what the tests that it selects need, so there it is a failure."""
+    (pytest.fail if os.environ.get("REQUIRE_FRAMEWORKS") else pytest.skip)(f"{what} is not installed")
 
 
 def each(rows):
