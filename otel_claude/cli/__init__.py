@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from . import budgets, check, demo, doctor, pause, report, run, spend, stack, top
+from . import budgets, check, demo, doctor, pause, reconcile, report, run, spend, stack, top
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -24,6 +24,7 @@ app.command()(check.check)
 app.command()(doctor.doctor)
 app.command()(stack.stack)
 app.command()(spend.spend)
+app.command()(reconcile.reconcile)
 app.command()(top.top)
 app.command()(pause.pause)
 app.command()(pause.resume)

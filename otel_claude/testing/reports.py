@@ -23,7 +23,7 @@ _WRITTEN_5M, _WRITTEN_1H = "ephemeral_5m_input_tokens", "ephemeral_1h_input_toke
 
 def respond(request: HttpRequest, items: Sequence[Item], lag: float) -> Response:
     """The reports leave out what was billed in the last `lag` seconds, and what a cloud bills."""
-    if "admin" not in request.headers.get("x-api-key", ""):
+    if "admin" not in request.headers.get("x-api-key", "") + request.headers.get("authorization", ""):
         raise Rejected(403, "This needs an Admin key, or the scope read:analytics.")
     url = urlsplit(request.url)
     query = {name.removesuffix("[]"): values for name, values in parse_qs(url.query).items()}

@@ -6,6 +6,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import anthropic
+import pytest
 from typer.testing import CliRunner
 
 import otel_claude
@@ -19,6 +21,10 @@ REPLY = Reply(input_tokens=5, output_tokens=999)
 CALL = 0.015
 ALL = Budget("all", usd=0.095, window="total")
 """Six calls fit, and no part of a seventh."""
+NEEDS_REPORTS = pytest.mark.skipif(
+    not list(Path(anthropic.__file__).parent.glob("resources/beta/organization/analytics/cost.py")),
+    reason="this anthropic has no cost report",
+)
 
 
 def call(fake, name=None, **keys):

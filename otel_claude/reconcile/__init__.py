@@ -1,0 +1,1 @@
+"""Sets the ledger beside Anthropic's own figures, and explains the difference."""
