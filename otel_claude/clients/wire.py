@@ -17,7 +17,7 @@ from ..engine.setup import installed
 from ..faults import log_once, report_fault
 from ..formats import apis
 from ..formats.encoding import Json, as_count, as_dict, as_list, as_text, decode
-from ..pricing.names import binds_thinking, thinks_by_budget
+from ..pricing.names import binds_thinking, most_output, read_name, thinks_by_budget
 from ..pricing.rates import PriceList, Server
 from ..stop import LimitExceeded
 
@@ -111,29 +111,33 @@ def recognise(server: Server, path: str, content: object, is_claudes: bool = Fal
         model, is_routed = _name_in(content, prices)
         if is_routed and not (is_claudes or prices.has_served_claude(server, model)):
             return None
-    sent, is_stream = decode(content), "stream" in ending
-    if not sent:
-        body = _by_its_size(content)
-    elif isinstance(sent.get("messages"), list) or api is apis.RESPONSES:
-        body = _translated(api, sent)
-    else:
+    sent = decode(content)
+    if not _is_a_request(api, sent, content):
         return None
-    body["model"] = model = model or as_text(body.get("model"))
-    if not model:
+    if not (model := model or (as_text(sent.get("model")) if sent else next(iter(models_in(content)), ""))):
         return None
+    models = prices.stands_for(model, server)
+    by_budget = next(filter(thinks_by_budget, models), None)
+    body = _translated(api, sent | {"model": by_budget or models[0]}) if sent else _by_its_size(content)
+    body["model"] = model
     if not isinstance(body.get("max_tokens"), int):
-        body["max_tokens"] = prices.most_output(model, server)
-    is_stream, is_openrouter = is_stream or bool(body.get("stream")), server[0].endswith("openrouter.ai")
-    if (
-        api is apis.CHAT
-        and is_stream
-        and not (is_openrouter or as_dict(sent.get("stream_options")).get("include_usage"))
-    ):
+        body["max_tokens"] = max(most_output(read_name(one)) for one in models)
+    is_stream, is_openrouter = "stream" in ending or bool(body.get("stream")), server[0].endswith("openrouter.ai")
+    gets_usage = is_openrouter or as_dict(sent.get("stream_options")).get("include_usage")
+    if api is apis.CHAT and is_stream and not gets_usage:
         log_once(_NO_USAGE, logging.WARNING, _NO_USAGE)
     reasoning = as_dict(sent.get("reasoning"))
     effort = reasoning.get("effort") or reasoning.get("enabled") or (is_openrouter and sent.get("reasoning_effort"))
-    limit_sets_thinking = effort not in (None, False, "none") and thinks_by_budget(model)
-    return WireCall(api, sent, body, is_stream, is_routed, limit_sets_thinking)
+    return WireCall(api, sent, body, is_stream, is_routed, bool(by_budget and effort and effort != "none"))
+
+
+def _is_a_request(api: apis.Api, sent: Json, content: bytes | bytearray) -> bool:
+    """Other services have these paths too, such as one that stores what a model wrote."""
+    if not sent:
+        return b'"messages"' in content or b'"input"' in content
+    if api is apis.RESPONSES:
+        return "output" not in sent and any(name in sent for name in ("input", "prompt", "previous_response_id"))
+    return isinstance(sent.get("messages"), list)
 
 
 def models_in(content: bytes | bytearray) -> list[str]:
@@ -182,7 +186,6 @@ def _translated(api: apis.Api, sent: Json) -> Json:
 def _by_its_size(content: bytes | bytearray) -> Json:
     """For a body that we cannot parse, though the API may, as one that is nested very deeply."""
     body: Json = {"messages": [{"role": "user", "content": content.decode(errors="replace")}]}
-    body["model"] = next(iter(models_in(content)), None)
     body["max_tokens"] = max(map(int, _LIMIT.findall(content)), default=None)
     body["stream"] = _STREAMS.search(content) is not None
     if b'"cache_control"' in content:

@@ -20,7 +20,6 @@ from msgspec.structs import replace
 
 from .. import checks, forks
 from ..faults import contained
-from . import names
 from .names import NO_VERSION, ClaudeName, Version, is_inference_profile, read_name
 
 if TYPE_CHECKING:
@@ -185,16 +184,13 @@ class PriceList:
         """Whether a call counts, in a format that other vendors' models use too."""
         return model in self._own or read_name(model) is not None or is_inference_profile(model)
 
-    def most_output(self, model: str, server: Server = ("", 0)) -> int:
-        """The model's own output limit, for a request that states none."""
-        alias = self._own.get(model)
-        if isinstance(alias, str):
-            models = [alias]
-        elif read_name(model) is None:
-            models = self._served_as(server, model, or_last=True) or [model]
-        else:
-            models = [model]
-        return max(names.most_output(read_name(one)) for one in models)
+    def stands_for(self, name: str, server: Server) -> list[str]:
+        """The models behind an alias, as far as `prices=` and its replies have shown; or else the name itself."""
+        if isinstance(alias := self._own.get(name), str):
+            return [alias]
+        if read_name(name) is None:
+            return self._served_as(server, name, or_last=True) or [name]
+        return [name]
 
     def _find(self, served: str, requested: str, fast: bool, host: str, period: float) -> ModelRates:
         now = datetime.fromtimestamp(period * _FRESH_SECONDS, UTC)

@@ -192,9 +192,11 @@ def test_what_a_relay_adds_to_a_chat_usage_is_priced(seen, stream, more, usd):
     assert seen.cost(basis="list") == pytest.approx(usd)
 
 
-@pytest.mark.parametrize(("model", "sent"), [("claude-sonnet-4-5", 16_385), ("claude-opus-5", 2000)])
+@pytest.mark.parametrize(
+    ("model", "sent"), [("claude-sonnet-4-5", 16_385), ("claude-opus-5", 2000), ("old", 16_385), ("new", 2000)]
+)
 def test_an_effort_stands_for_a_thinking_budget_only_before_4_6(seen, model, sent):
-    seen.instrument(limits=Limits(reply_tokens=2000))
+    seen.instrument(limits=Limits(reply_tokens=2000), prices={"old": "claude-opus-4-1", "new": "claude-opus-5"})
     fake = FakeClaude()
     ask(fake, "chat", model=model, reasoning_effort="max")
     assert fake.requests[0].body["max_tokens"] == sent

@@ -11,6 +11,7 @@ from genai_prices import Usage, calc_price
 from genai_prices.types import ModelInfo, ModelPrice
 
 from otel_claude import Price
+from otel_claude.pricing import names
 from otel_claude.pricing.names import read_name
 from otel_claude.pricing.rates import PriceList, claude_listings
 
@@ -88,4 +89,5 @@ PROFILE = "arn:aws:bedrock:us-east-1:123456789012:application-inference-profile/
 )
 def test_which_models_are_metered_and_how_much_they_can_write(model, is_metered, most_output):
     prices = PriceList({"house": "claude-sonnet-4-5"})
-    assert (prices.is_metered(model), prices.most_output(model)) == (is_metered, most_output)
+    (served,) = prices.stands_for(model, ("", 0))
+    assert (prices.is_metered(model), names.most_output(read_name(served))) == (is_metered, most_output)
