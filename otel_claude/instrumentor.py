@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 from . import background, housekeeping
 from . import integrations as libraries
 from .engine import runs
+from .engine.conversations import index
 from .engine.setup import Setup, installed
 from .faults import forget_logged, log
 from .ledger import notices
@@ -119,7 +120,8 @@ def uninstrument() -> None:
         background.catch_up()
         runs.end_waiting_runs(setup)
         with tracker.lock:
-            tracker.forget_loops()
+            tracker.forget_calls()
+            index.forget()
         housekeeping.backends.close_port()
         housekeeping.tend_ledgers()
         housekeeping.ledgers.pop("memory://", None)

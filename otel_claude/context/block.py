@@ -12,13 +12,13 @@ from typing import Any, Self, TypeVar, cast
 
 from .. import background
 from ..engine import runs
+from ..engine.conversations import Links
 from ..engine.setup import installed
 from ..faults import log_once
 from ..ledger.labels import Key, Keys, checked_key, checked_labels
 from ..ledger.units import TOKENS, USD
 from ..pricing import NANO
 from ..runs.limits import Limits, checked_limits
-from ..runs.links import Links
 from ..runs.state import RunState
 from ..runs.tracker import tracker
 from ..sinks import spans

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..runs.state import RunState, ToolCall
 from ..runs.tracker import tracker
+from .rounds import claim_count
 
 _PAUSED = "paused calls"
 """The note on an outermost run: the calls that wait, by ID."""
@@ -27,7 +28,7 @@ def pause(call: ToolCall) -> None:
     """It is as if it had not been asked for: the traffic will not count it."""
     lineage = call.round.loop.run.lineage
     with tracker.lock:
-        if tracker.claim_count(call):
+        if claim_count(call):
             call.started_at = call.ended_at = None
             lineage[-1].notes.setdefault(_PAUSED, {})[call.id] = call
             _count_no_more(call)
@@ -53,4 +54,4 @@ def count_by_result(call: ToolCall) -> None:
 
 def _count_no_more(call: ToolCall) -> None:
     """The run that resumes this one meets its loop halfway, and would count the round again."""
-    tracker.remember(tracker.counted_elsewhere, (call.id, call.signature), None)
+    tracker.count_elsewhere([call])

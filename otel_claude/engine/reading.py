@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from ..faults import report_fault
 from ..formats.encoding import Json, as_count, as_list, as_text
-from ..formats.prompt import CAUTIOUS_BYTES, NO_PROMPT, ONE_HOUR, Prompt, estimate
+from ..formats.prompt import CAUTIOUS_BYTES, NO_PROMPT, ONE_HOUR, Prompt
 from ..formats.request import Request, read_request
+from . import conversations
 
 if TYPE_CHECKING:
     from .turn import Turn
@@ -32,15 +33,13 @@ def bare_request(body: Json) -> Request:
 
 
 def prompt_of(turn: Turn, body: Json, request: Request) -> Prompt:
-    answers = turn.answers
-    last = (turn.position.counted if turn.position else None) or (answers.counted if answers else None)
     try:
-        return estimate(body, request, turn.opening, last, len(answers.calls) if answers else 0)
+        return conversations.measure(turn, body, request)
     except Exception as error:
         report_fault("Measuring a prompt", error)
-    held_by_server = last.tokens + last.output if last and request.thread else 0
+    held_by_server = turn.thread.tokens + turn.thread.output if turn.thread else 0
     tokens = held_by_server + _size(body) // CAUTIOUS_BYTES + _UNSEEN_TOKENS
-    return replace(NO_PROMPT, likely=tokens, cautious=tokens, ttl=ONE_HOUR)
+    return replace(NO_PROMPT, likely=tokens, cautious=tokens, ttl=ONE_HOUR, opening=turn.tail.opening)
 
 
 def _size(body: object) -> int:

@@ -1,21 +1,27 @@
-"""Closing a round: with its results, from a history that we did not see begin, or for want of an answer."""
+"""The life of a round. A reply opens it, and it is closed by its results or for want of an answer."""
 
 from __future__ import annotations
 
+import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ..faults import contained
-from ..formats.encoding import Json, as_dict, as_list, as_text
-from ..formats.history import latest_results, past_turns, result_blocks, whole_mark
-from ..formats.results import Result, Status, read_result
+from ..formats.encoding import Json, as_dict, as_list, as_text, field, signature
+from ..formats.prompt import LOOK_BACK, blocks_of, pause_mark, whole_mark
+from ..formats.reply import Reply, ToolUse
+from ..formats.request import Request
+from ..formats.results import FailureTest, Result, Status, read_result
 from ..ledger.holds import spend
 from ..runs import rules
-from ..runs.repeats import note_result
+from ..runs import tracker as tracking
 from ..runs.state import Loop, Phase, Round, ToolCall
 from ..runs.tracker import tracker
+from . import runs
 from .events import EXACT, FAILED, INFERRED, OK, SERVER, SHARED, UNANSWERED, Answered, RoundAnswered, ToolEnded
 from .setup import Setup
 
@@ -23,12 +29,138 @@ if TYPE_CHECKING:
     from .turn import Turn
 
 TOOL_ERROR, INFERRED_ERROR = "tool_error", "inferred_error"
+_PAUSES = ("pause_turn", "compaction", "server_timeout")
+_MOST_CALLS = 256
+
+
+# Opening
+
+
+def open_for(turn: Turn, request: Request, reply: Reply, early: list[str], sent_at: int) -> None:
+    """Open what the reply asks for: a round of calls, or a resume. `early` IDs are open already."""
+    if reply.uses or reply.server_results:
+        asked = [use for use in reply.uses if not use.on_server]
+        if len(asked) < len(reply.uses) or reply.server_results:
+            _follow_server_calls(turn, reply, sent_at)
+        if asked := _without(asked, early) if early else asked:
+            ask(turn, request, asked)
+    if reply.stop_reason in _PAUSES or (reply.stop_reason == "max_tokens" and reply.is_resumable):
+        pause = pause_mark(next((use.id for use in reversed(reply.uses) if use.on_server), ""))
+        with tracker.lock:
+            _open(_round(turn, request), pause)
+    elif turn.asks is not None and not turn.asks.calls:  # a later attempt has finished the paused turn
+        abandon(turn.setup, turn.asks)
+        turn.asks = None
+
+
+def ask(turn: Turn, request: Request, uses: list[ToolUse]) -> None:
+    _note_tools(turn)
+    declared = turn.prompt.head.toolset.names
+    with tracker.lock:
+        round = _round(turn, request)
+        for use in uses:
+            call = ToolCall.of(use, round, use.name in declared)
+            round.calls.append(call)
+            _open(round, use.id)
+            if use.name in tracker.waiting.names:
+                tracker.waiting.add(call)
+        for run in turn.run.lineage:
+            run.tool_calls += len(uses)
+        oldest = next(iter(tracker.open_rounds)) if len(tracker.open_rounds) > tracking.MOST_OPEN else None
+    if oldest is not None:
+        abandon(turn.setup, oldest)
+
+
+def _without(uses: list[ToolUse], opened: list[str]) -> list[ToolUse]:
+    """A relay may give two calls one ID, so each opened ID cancels one call only."""
+    left, rest = Counter(opened), []
+    for use in uses:
+        left[use.id] -= 1
+        if left[use.id] < 0:
+            rest.append(use)
+    return rest
+
+
+def _round(turn: Turn, request: Request) -> Round:
+    if turn.asks is None:
+        turn.asks = turn.loop.last_round = _new_round(turn, turn.tail.opening, time.time_ns())
+        turn.asks.forced, turn.asks.forced_name = request.forces_tool, request.forced_name
+        turn.asks.had_choice = len(turn.prompt.head.toolset.names) > 1
+    return turn.asks
+
+
+def _new_round(turn: Turn, opening: int, at: int) -> Round:
+    return Round(turn.loop, opening, turn.origin.caller, at, turn.notes, content_limit=turn.endpoint.content_limit())
+
+
+def _note_tools(turn: Turn) -> None:
+    """For tools that the request did not show, as on a thread that another process began."""
+    if not turn.run.has_tools:
+        runs.found_tools(turn.setup, turn.run, None, turn)
+
+
+def _follow_server_calls(turn: Turn, reply: Reply, sent_at: int) -> None:
+    _note_tools(turn)
+    loop, now = turn.loop, time.time_ns()
+    with tracker.lock:
+        round = loop.server_round
+        if round is None or not round.is_open:
+            round = loop.server_round = _new_round(turn, loop.opening, sent_at)
+            _open(round, None)
+        round.calls += [ToolCall.of(use, round, declared=True) for use in reply.uses if use.on_server]
+        waiting: dict[str, list[ToolCall]] = {}
+        for call in reversed(round.calls):
+            waiting.setdefault(call.id, []).append(call)
+    for result in reply.server_results:
+        if waiting.get(result.id):
+            call = waiting[result.id].pop()
+            count(turn.setup, ToolEnded(call, *outcome(result.failed), SERVER, sent_at, now, None, turn))
+    with tracker.lock:
+        round.calls = [call for call in round.calls if not call.counted]
+        if not round.calls:
+            _close(round)
+
+
+def _open(round: Round, key: str | None) -> None:
+    """A later request finds it by `key`. Like `_close`, it needs the tracker's lock."""
+    run = round.loop.run
+    if key is not None:
+        run.links.add(key, round)
+        round.loop.linked = True
+    tracker.open_rounds[round] = run.open_rounds[round] = None
+
+
+def _close(round: Round) -> bool:
+    """False if it was closed already."""
+    run = round.loop.run
+    if round not in run.open_rounds:
+        return False
+    del run.open_rounds[round]
+    round.guests = {}
+    tracker.open_rounds.pop(round, None)
+    if round.keys:
+        run.links.retire(round)
+    return True
+
+
+# Counting calls
+
+
+def claim_count(call: ToolCall) -> bool:
+    """True for the one caller that gets to count this call."""
+    with tracker.lock:
+        if call.counted:
+            return False
+        call.counted = True
+        if call.wait_key is not None:
+            tracker.waiting.remove(call)
+        return True
 
 
 def count(setup: Setup, ended: ToolEnded) -> None:
     """Once for each call. The timing that the traffic shows yields to an exact one."""
     call = ended.call
-    if not tracker.claim_count(call):
+    if not claim_count(call):
         return
     if call.started_at is not None:
         end = max(call.started_at, call.ended_at or ended.end)
@@ -51,13 +183,16 @@ def is_form(round: Round) -> bool:
     return round.forced_name is not None or (round.forced and not round.had_choice)
 
 
+# Closing
+
+
 def answer(turn: Turn, round: Round, body: Json, messages: list[Any]) -> None:
     """Count the round, unless this history has been sent before."""
     with tracker.lock:
         if round.answered:
             return
         round.answered, round.words, guests = True, turn.tail.words, round.guests
-        tracker.close_round(round)
+        _close(round)
     if guests and round.caller == turn.origin.caller:
         _pay_for(turn, guests)
     if round.calls:
@@ -80,13 +215,15 @@ def _pay_for(turn: Turn, guests: dict[Any, None]) -> None:
 def _count_results(turn: Turn, round: Round, body: Json, messages: list[Any]) -> None:
     setup, loop = turn.setup, turn.loop
     polling = cast("tuple[str, ...]", turn.run.limits(setup.limits).polling_tools)
-    blocks = latest_results(messages, turn.tail.result_at, round.keys)
+    blocks = _latest_results(messages, turn.tail.result_at, [call.id for call in round.calls])
     results, missing = [], []
     timing = INFERRED if len(round.calls) == 1 else SHARED
     for call in round.calls:
         if blocks.get(call.id):
             results.append((call, _take_result(turn, call, blocks[call.id].pop(0), timing)))
-            tracker.note_answered(call.name)
+            if call.name not in tracker.answered_tools:
+                with tracker.lock:
+                    tracker.answered_tools[call.name] = None
         else:
             missing.append(call.name)
     if running := round.loop.run.links.running:
@@ -113,7 +250,10 @@ def _judge(
     loop: Loop, tool: str, call: int, result: Result, polling: Sequence[str], ignores_drift: bool
 ) -> tuple[rules.Answer, int]:
     """With how often the call has now given this result."""
-    so_far = note_result(loop.calls, call, result, ignores_drift)
+    before = loop.calls.pop(call, None)
+    so_far = loop.calls[call] = rules.after_result(before, result, time.time() if ignores_drift else None)
+    if len(loop.calls) > _MOST_CALLS:
+        del loop.calls[next(iter(loop.calls))]
     if tool in polling:
         status = Status.OK if result.status is Status.INFERRED else result.status
         return rules.Answer(tool, call, so_far.steady, status), 0
@@ -145,12 +285,12 @@ def _take_result(turn: Turn, call: ToolCall, block: Json, timing: str) -> Result
         if result.status is Status.RUNNING:
             if call.id not in running and not call.counted:  # a round of its own keeps it open
                 call.round, call.ended_at = replace(asked, calls=[call], keys=[], answered=False), None
-                tracker.open_round(call.round, None)
+                _open(call.round, None)
                 running[call.id] = call
             return result
         if running.get(call.id) is call:
             del running[call.id]
-            tracker.close_round(asked)
+            _close(asked)
             call.ended_at = None  # its function may have returned long ago, having only started the work
     start, end = asked.asked_at, max(asked.asked_at, turn.started_at)
     count(turn.setup, ToolEnded(call, *outcome_of(result), timing, start, end, block.get("content"), turn))
@@ -160,7 +300,7 @@ def _take_result(turn: Turn, call: ToolCall, block: Json, timing: str) -> Result
 def take_late_results(turn: Turn, messages: list[Any]) -> None:
     """Those of running calls, in a request that answers no open round: the model did not wait for them."""
     running = turn.run.links.running
-    for block in result_blocks(messages[turn.tail.result_at]):
+    for block in _result_blocks(messages[turn.tail.result_at]):
         if (call := running.get(as_text(block.get("tool_use_id")))) is not None:
             _take_result(turn, call, block, INFERRED)
 
@@ -168,7 +308,7 @@ def take_late_results(turn: Turn, messages: list[Any]) -> None:
 def meet_halfway(turn: Turn, body: Json, messages: list[Any]) -> Round:
     """Take the loop's turns and rounds from its history. Only the last round is counted, and with no time."""
     setup, loop, at = turn.setup, turn.loop, turn.started_at
-    turns, has_wait_tool = past_turns(messages, setup.is_failure), _has_wait_tool(body)
+    turns, has_wait_tool = _past_turns(messages, setup.is_failure), _has_wait_tool(body)
     polling = cast("tuple[str, ...]", turn.run.limits(setup.limits).polling_tools)
     loop.turns = len(turns)
     asked = [past for past in turns if past]
@@ -185,7 +325,7 @@ def meet_halfway(turn: Turn, body: Json, messages: list[Any]) -> Round:
         call = ToolCall(round, earlier.id, earlier.name, None, earlier.signature, declared=False)
         round.calls.append(call)
         with tracker.lock:
-            tracker.open_round(round, call.id)
+            _open(round, call.id)
             call.counted = tracker.counted_elsewhere.pop((call.id, call.signature), False) is None
             for outer in turn.run.lineage if earlier.result is not None and not call.counted else ():
                 outer.tool_calls += 1
@@ -194,9 +334,9 @@ def meet_halfway(turn: Turn, body: Json, messages: list[Any]) -> Round:
         elif earlier.result.status is not Status.RUNNING:
             count(setup, ToolEnded(call, *outcome_of(earlier.result), None, at, at))
     with tracker.lock:
-        tracker.close_round(round)
+        _close(round)
     known = {call.id for call in round.calls}
-    has_unknown = bool(asked) and not known.issuperset(latest_results(messages, len(messages) - 1, list(known)))
+    has_unknown = bool(asked) and not known.issuperset(_latest_results(messages, len(messages) - 1, list(known)))
     setup.emit(RoundAnswered(turn, loop, (), missing, has_unknown and not (has_wait_tool and body.get("tools"))))
     return round
 
@@ -204,7 +344,7 @@ def meet_halfway(turn: Turn, body: Json, messages: list[Any]) -> Round:
 @contained
 def abandon(setup: Setup, round: Round) -> None:
     with tracker.lock:
-        was_open = tracker.close_round(round)
+        was_open = _close(round)
     if was_open:
         _leave_unanswered(setup, round)
         round.notes = None
@@ -223,3 +363,60 @@ def _leave_unanswered(setup: Setup, round: Round) -> None:
             count(setup, ToolEnded(call, UNANSWERED, None, timing, round.asked_at, round.asked_at))
         elif call.ended_at is not None:  # it ran and returned; one still running is counted when it ends
             count(setup, ToolEnded(call, OK, None, EXACT, call.started_at, call.ended_at))
+
+
+# Reading results from a history
+
+
+class _PastCall(Struct, frozen=True):
+    id: str
+    name: str
+    signature: int
+    result: Result | None
+
+
+def _result_blocks(message: Any) -> list[Json]:
+    return [block for block in blocks_of(message) if type(block) is dict and block.get("type") == "tool_result"]
+
+
+def _latest_results(messages: list[Any], at: int, asked: Sequence[str]) -> dict[str, list[Any]]:
+    """The result blocks, by ID, from message `at` back to the reply that made the `asked` calls."""
+    found: dict[str, list[Any]] = {}
+    missing = set(asked)
+    for index in range(at, max(at - 2 * len(asked) - LOOK_BACK, -1), -1):
+        results = _result_blocks(messages[index])
+        if found and not any(as_text(block.get("tool_use_id")) in missing for block in results):
+            if results:
+                break  # an earlier round's
+            continue
+        for block in results:
+            call_id = as_text(block.get("tool_use_id"))
+            found.setdefault(call_id, []).append(block)
+            missing.discard(call_id)
+        if not missing:
+            break
+    return found
+
+
+def _past_turns(messages: list[Any], is_failure: FailureTest | None) -> list[list[_PastCall]]:
+    """The calls of each turn since the last user message without tool results, oldest first."""
+    turns: list[list[_PastCall]] = []
+    results: dict[str, Json] = {}
+    for message in reversed(messages):
+        role, content = field(message, "role"), [as_dict(block) for block in blocks_of(message)]
+        if role == "assistant":
+            turns.append([_past_call(b, results, is_failure) for b in content if b.get("type") == "tool_use"])
+        elif role == "user":
+            found = {as_text(block.get("tool_use_id")): block for block in _result_blocks(message)}
+            if not found and not results:
+                break
+            results.update(found)
+        if role == "assistant" and turns[-1]:
+            results = {}
+    return turns[::-1]
+
+
+def _past_call(block: Any, results: dict[str, Json], is_failure: FailureTest | None) -> _PastCall:
+    call_id, name = as_text(block.get("id")), as_text(block.get("name"))
+    result = read_result(results[call_id], name, is_failure) if call_id in results else None
+    return _PastCall(call_id, name, signature(name, block.get("input") or {}), result)

@@ -10,7 +10,7 @@ from ..faults import contained
 from ..runs import tracker as tracking
 from ..runs.state import Loop, Phase, Round, RunState
 from ..runs.tracker import tracker
-from . import rounds
+from . import conversations, rounds
 from .events import RunBegan, RunEnded
 from .setup import Setup, installed
 
@@ -32,7 +32,7 @@ def open_block(run: RunState, parent: RunState | None, outer_span: object) -> No
 
 def open_shared(parent: RunState | None) -> RunState:
     """A run that is no block, and yet lasts until it is closed, as a tool runner's does."""
-    run = RunState.new(tracker.links).start(parent, time.time_ns())
+    run = RunState.new(conversations.index.outside).start(parent, time.time_ns())
     run.phase, run.has_tools = Phase.OPEN, True
     return run
 
@@ -125,7 +125,8 @@ def end_waiting_runs(setup: Setup) -> None:
 @contained
 def end(setup: Setup, run: RunState) -> None:
     with tracker.lock:
-        tracker.stop_idling(run)
+        tracker.idle_runs.pop(run, None)
+        tracker.forced_runs.pop(run, None)
         if run.phase is Phase.ENDED:
             return
         run.phase, run.endings = Phase.ENDED, run.endings + 1

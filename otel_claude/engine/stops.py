@@ -18,6 +18,7 @@ from ..runs.limits import Limits
 from ..runs.state import Halt, Loop, RunState, WrapUp
 from ..runs.tracker import tracker
 from ..stop import LimitExceeded, Stop
+from .conversations import index
 from .events import RAISE, WARN, WRAP_UP, Stopped
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def check_limits(turn: Turn, request: Request) -> None:
     lineage, limits = run.lineage, run.limits(base)
     if not run.turns:
         run.first_request = _digest_of(turn)
-    if run.links.refused:
+    if index.refused:
         _refuse_again(turn, request)
     holders: list[Loop | RunState] = [*lineage, loop]
     if loop.root is not None and loop.root.halt is not None and loop.root.halt.stop.reason == "depth":
@@ -90,21 +91,22 @@ def refuse(turn: Turn, request: Request, stop: Stop, cap: Cap | None, paid: Repl
         with tracker.lock:  # a retry would be a new run, with the whole cap to spend again
             if run is turn.run and not run.is_block and run.turns > 1:
                 again = replace(stop, text=(stop.afterwards or stop.text) + _SENT_BEFORE)
-                run.links.refused[_sender_of(turn), run.first_request] = again, None
+                index.refused[_sender_of(turn), run.first_request] = again, None
             if paid is not None:
-                turn.run.links.refused[_sender_of(turn), _digest_of(turn)] = stop, paid
+                index.refused[_sender_of(turn), _digest_of(turn)] = stop, paid
     return exception(turn, request, stop, paid)
 
 
 def _refuse_again(turn: Turn, request: Request) -> None:
     with tracker.lock:
-        refused = turn.run.links.refused.get((_sender_of(turn), _digest_of(turn)))
+        refused = index.refused.get((_sender_of(turn), _digest_of(turn)))
     if refused is not None:
         raise exception(turn, request, *refused)
 
 
 def _sender_of(turn: Turn) -> Hashable:
-    return turn.origin.caller, turn.origin.run, turn.setup.limits
+    origin = turn.origin
+    return origin.caller, origin.run and origin.run.id, turn.setup.limits
 
 
 def _digest_of(turn: Turn) -> int:
@@ -116,8 +118,8 @@ def _digest_of(turn: Turn) -> int:
 
 def exception(turn: Turn, request: Request, stop: Stop, paid: Reply | None = None) -> LimitExceeded:
     turn.run.stopped_by = stop.reason
-    for call in turn.answers.calls if turn.answers else ():  # a run that resumes this loop must not count them again
-        tracker.remember(tracker.counted_elsewhere, (call.id, call.signature), None)
+    if turn.answers is not None:  # a run that resumes this loop must not count its calls again
+        tracker.count_elsewhere(turn.answers.calls)
     text = stop.text
     if turn.run.is_continued and stop.reason == "usd":
         text += _CONTINUED

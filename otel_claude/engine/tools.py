@@ -9,10 +9,10 @@ from typing import Any
 
 from ..formats.encoding import as_text, field, signature
 from ..formats.reply import ToolUse
-from ..runs.links import Asker
 from ..runs.state import Round, RunState, ToolCall
 from ..runs.tracker import tracker
 from . import rounds, runs
+from .conversations import index
 from .events import EXACT, FAILED, OK, ToolBegan, ToolEnded
 from .inputs import Origin
 from .setup import installed
@@ -23,23 +23,23 @@ _MOST_COMPARED = 256
 def claim_by_id(origin: Origin, block: object) -> ToolCall | None:
     """The call that a `tool_use` block stands for. One that this process never saw asked for is made up."""
     use = ToolUse(as_text(field(block, "id")), as_text(field(block, "name")), field(block, "input") or {}, False)
-    asked, asker = signature(use.name, use.input), Asker(origin.caller, origin.run)
+    asked = signature(use.name, use.input)
     with tracker.lock:
         if origin.call is not None and (origin.call.id, origin.call.signature) == (use.id, asked):
             return None  # already being timed
-        homes = [run.links for run in origin.run.lineage] if origin.run else [tracker.links]
-        call = _first(links.waiting_call(use.id, asked, asker) for links in homes)
+        homes = [run.links for run in origin.run.lineage] if origin.run else [index.outside]
+        call = _first(links.waiting_call(use.id, asked, origin) for links in homes)
         if call is None:  # a worker that was handed the block, and not the run
-            others = [tracker.links] if origin.run else [run.links for run in tracker.blocks]
-            call = _first(links.waiting_call(use.id, asked, asker) for links in others)
+            others = [index.outside] if origin.run else [run.links for run in tracker.blocks]
+            call = _first(links.waiting_call(use.id, asked, origin) for links in others)
         if call is None:
             if any(links.knows(use.id, asked) for links in homes):
                 return None  # run a second time, and counted once
-            run = origin.run or RunState.new(tracker.links).start(None, time.time_ns())
+            run = origin.run or RunState.new(index.outside).start(None, time.time_ns())
             call = ToolCall.of(
                 use, Round(run.new_loop(0, origin.call), 0, origin.caller, time.time_ns()), declared=False
             )
-            tracker.remember(tracker.counted_elsewhere, (call.id, call.signature), None)
+            tracker.count_elsewhere([call])
             for outer in run.lineage:
                 outer.tool_calls += 1
         return _claimed(call)

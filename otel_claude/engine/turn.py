@@ -9,16 +9,15 @@ from msgspec import Struct
 
 from ..faults import contained
 from ..formats.encoding import Json, as_dict
-from ..formats.history import Tail
-from ..formats.prompt import NO_PROMPT, Prompt
+from ..formats.prompt import NO_PROMPT, Counted, Prompt, Tail
 from ..formats.reply import Reply
 from ..formats.request import Request
 from ..pricing.cost import Bill
-from ..runs.endings import Ending
 from ..runs.state import Loop, Notes, Round, RunState
-from ..runs.tracker import Position, tracker
+from ..runs.tracker import tracker
 from ..stop import Stop
-from . import follow_ups, joining, rounds, runs
+from . import conversations, rounds, runs
+from .conversations import Ending
 from .events import TurnBegan, TurnEnded
 from .inputs import ANTHROPIC, Endpoint, Origin
 from .setup import Setup
@@ -37,8 +36,8 @@ class Turn(Struct, eq=False):
     tail: Tail
     answers: Round | None
     """The round that its request answers."""
-    position: Position | None
-    """Where its server-held thread stands."""
+    thread: Counted | None
+    """What the server holds of its history."""
     request: Request | None = None
     """Known from the first attempt on, like `prompt`."""
     prompt: Prompt = NO_PROMPT
@@ -66,10 +65,10 @@ class Turn(Struct, eq=False):
     def begin(cls, setup: Setup, endpoint: Endpoint, origin: Origin, body: Json, tail: Tail, at: int = 0) -> Turn:
         """`body` is in the Messages format, with a list of `messages` that may still hold the client's own models."""
         now = at or time.time_ns()
-        loop, answers, tail, position = joining.join(endpoint, origin, body, tail, now)
-        turn = cls(setup, endpoint, origin, now, tracker.generation, loop, loop.run, tail, answers, position)
+        loop, answers, tail, thread = conversations.join(endpoint, origin, body, tail, now)
+        turn = cls(setup, endpoint, origin, now, tracker.generation, loop, loop.run, tail, answers, thread)
         if not loop.run.has_tools:
-            held = position.counted.prompt.head.toolset.names if position and position.counted else tail.is_latest
+            held = thread.prompt.head.toolset.names if thread else tail.is_latest
             if body.get("tools") or body.get("mcp_servers") or held:
                 runs.found_tools(setup, loop.run, origin.span)
         tracker.turns[turn] = None
@@ -81,9 +80,8 @@ class Turn(Struct, eq=False):
         return not self._unfinished
 
     @property
-    def opening(self) -> int:
-        """A fingerprint of its conversation's first message, which a thread does not show again."""
-        return self.loop.opening if self.position else self.tail.opening
+    def position(self) -> Counted | None:
+        return self.thread
 
     def seconds_to(self, at: int | None) -> float | None:
         """From its start, less its wait for a hold, which is no part of the model's time."""
@@ -134,5 +132,5 @@ class Turn(Struct, eq=False):
         if self.asks is not None and not self.asks.answered:
             self.asks.asked_at = now
         is_cut = self.reply is None or not self.reply.complete or self.error is not None
-        follow_ups.note_end(self, now, is_cut)
+        conversations.note_end(self, now, is_cut)
         runs.after_turn(self.setup, self.loop, now, self.asks is None and not is_cut, is_cut, self.error)

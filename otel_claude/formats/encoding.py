@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import string
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -54,6 +54,13 @@ def encode(value: object, encoder: msgspec.json.Encoder = _compact) -> bytes:
         return encoder.encode(value)
     except (UnicodeEncodeError, TypeError):  # half of a surrogate pair, or a key that is not text
         return ascii(value).encode()
+
+
+def encode_each(values: Sequence[object]) -> list[bytes]:
+    try:
+        return list(map(_compact.encode, values))
+    except (UnicodeEncodeError, TypeError):
+        return list(map(encode, values))
 
 
 def loads(data: bytes | bytearray | str) -> Any:

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from . import schema
 from .encoding import Json, as_dict, as_list, as_text, decode, encode, utf8_size
-from .history import SERVER_CALLS
+from .prompt import SERVER_CALLS
 
 _FREE_REFUSALS = (None, "cyber", "cryptanalysis", "general_harms")
 _TIMEOUT = "timeout_error"
@@ -69,6 +69,7 @@ class Reply(Struct, frozen=True):
     """The API's own diagnosis, where the request asked for one."""
     text_size: int = 0
     thinking_size: int = 0
+    text: str = ""
     stated_usd: float = 0
     """What a relay says that it billed."""
     is_fee_only: bool = False
@@ -116,11 +117,13 @@ def error_type(error: object) -> str:
 
 def _reply(message: schema.Message, source: Json | bytes, complete: bool, error: str | None) -> Reply:
     uses, server_results, kind, text_size, thinking_size = [], [], "", 0, 0
+    texts = []
     for block in message.content:
         kind = block.type
         if kind == "tool_use" or kind in SERVER_CALLS:
             uses.append(ToolUse(block.id, block.name, block.input or {}, kind != "tool_use"))
         elif kind in ("text", "thinking"):
+            texts.append(block.text)
             text_size, thinking_size = text_size + utf8_size(block.text), thinking_size + utf8_size(block.thinking)
         elif kind.endswith("_tool_result"):
             server_results.append(ServerResult(block.tool_use_id, _server_call_failed(block)))
@@ -167,6 +170,7 @@ def _reply(message: schema.Message, source: Json | bytes, complete: bool, error:
         as_text(as_dict(miss).get("type")) if miss else "",
         text_size,
         thinking_size,
+        "".join(texts),
         stated_usd,
         is_fee_only,
     )

@@ -7,12 +7,12 @@ from typing import Any
 from msgspec import Struct
 
 from .encoding import Json, as_count, as_dict, as_list, as_text
-from .toolset import runs_on_server
 
 SMALLEST_REPLY = 256
 """Twice the median reply. With room for less, a call is refused."""
 _WHEN_UNSTATED = 32_000
 _SERVER_STATE = ("mcp_servers", "container", "thread", "fallback_credit_token")
+_RUN_BY_CLIENT = ("custom", "bash", "browser", "computer", "memory", "text_editor", "wait")
 _SELDOM_SET = frozenset({"thinking", "tool_choice", "speed", "inference_geo", "fallbacks", *_SERVER_STATE})
 WRAP_UP_WORDS = "Stop using tools now. Answer in plain text with what you have, and say what is left undone."
 
@@ -58,7 +58,7 @@ def read_request(body: Json) -> Request:
     model, stated, messages = get("model"), get("max_tokens"), get("messages")
     max_tokens = stated if isinstance(stated, int) and stated >= 0 else _WHEN_UNSTATED
     model, messages = model if isinstance(model, str) else "", messages if isinstance(messages, list) else []
-    has_server_tools = any(map(runs_on_server, as_list(get("tools"))))
+    has_server_tools = any(map(_runs_on_server, as_list(get("tools"))))
     if _SELDOM_SET.isdisjoint(body) and not has_server_tools:
         return Request(model, max_tokens, min(max_tokens, SMALLEST_REPLY), messages)
     choice, thread, fast = as_dict(get("tool_choice")), get("thread"), get("speed") == "fast"
@@ -78,6 +78,12 @@ def read_request(body: Json) -> Request:
         thread=thread if isinstance(thread, dict) else None,
         advisor=_advisor(body["tools"]) if has_server_tools else None,
     )
+
+
+def _runs_on_server(tool: object) -> bool:
+    """True also for a kind of tool that we do not know."""
+    kind = tool.get("type") if isinstance(tool, dict) else None
+    return kind is not None and not as_text(kind).startswith(_RUN_BY_CLIENT)
 
 
 def _advisor(tools: list[Any]) -> Advisor | None:

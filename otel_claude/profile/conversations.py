@@ -85,7 +85,7 @@ def _marks_shown(request: Request, prompt: Prompt) -> Iterator[int]:
     if prompt.is_partial:
         yield hash(as_text(as_dict(request.thread).get("previous_message_id")))
         return
-    *earlier, reply = prompt.transcript.replies
+    *earlier, reply = prompt.transcript.replies[-2:]
     digest = prompt.transcript.blocks[prompt.reply_at - 1].prefix if prompt.reply_at else 0
     contents = (as_list(as_dict(message).get("content")) for message in request.messages[reply : reply + 1])
     calls = [call_id for content in contents for block in content if (call_id := as_text(as_dict(block).get("id")))]

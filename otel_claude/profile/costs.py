@@ -7,7 +7,7 @@ from itertools import chain
 
 from msgspec import Struct
 
-from ..formats.outline import ASSISTANT, OTHER, tool_source
+from ..formats.prompt import ASSISTANT, OTHER, tool_source
 from ..formats.reply import Reply
 from ..pricing.cost import Bill, Line, written_for_an_hour
 from .tokens import Makeup, Piece

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..formats.outline import NO_CACHE, SYSTEM, Block, Breakpoint, size_of
-from ..formats.prompt import Prompt
+from ..formats.prompt import NO_CACHE, SYSTEM, Block, Breakpoint, Prompt, size_of
 from ..pricing.prefixes import LIFETIMES, breakpoints, reach
 from .conversations import PastTurn
 from .costs import Bands

@@ -13,18 +13,19 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..formats.encoding import as_dict, as_text, encode
-from ..formats.outline import (
+from ..formats.prompt import (
     ASSISTANT,
     LIKELY_BYTES,
     OTHER,
     SYSTEM,
     TOOL_DEFINITIONS,
+    UNSEEN_TOKENS,
     USER,
     Block,
+    Prompt,
     as_blocks,
     tool_source,
 )
-from ..formats.prompt import UNSEEN_TOKENS, Prompt
 from ..formats.reply import Reply
 
 LARGE_RESULT_BYTES = 60_000

@@ -21,7 +21,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..formats.results import Status
+from ..formats.drift import without_drift
+from ..formats.results import Result, Status
 from ..stop import Stop
 from .limits import Limits
 
@@ -36,7 +37,7 @@ FEWEST_DOUBTFUL = 20
 """Failures that are inferred, or that come among successes, stop no loop before there are this many."""
 
 _FOLLOW_UP = "a follow-up message"
-_MOST_NAMED = 4
+_MOST_NAMED, _MOST_RESULTS = 4, 32
 _LEAST_WEIGHT = 0.05
 _ROUNDS_A_WAIT = 6
 """An agent may sleep in one round, and look at several things in the next ones."""
@@ -77,6 +78,41 @@ class Streaks(Struct, frozen=True, gc=False):
     @property
     def stalled(self) -> int:
         return int(self.repeats + 1e-6)  # twenty twentieths make one
+
+
+class Outcomes(Struct, frozen=True, gc=False):
+    """Of one name and input. It is never changed, since a loop that is followed up twice is carried on by both."""
+
+    exact: int
+    """The digest of its last result."""
+    steady: int
+    """The same without drift."""
+    times: dict[int, int]
+    """How often it has had each result."""
+    failures: dict[int, int]
+    """The same for its failures since it last succeeded."""
+
+
+def after_result(before: Outcomes | None, result: Result, now: float | None) -> Outcomes:
+    """`now` is Unix time. Without it, results are compared exactly."""
+    if before is not None and before.exact == result.digest:
+        steady = before.steady
+    elif now is not None and (before is not None or result.failed):  # most calls are made once: spare those
+        steady = hash((without_drift(result.text, now), result.attached))
+    else:
+        steady = result.digest
+    if before is None:
+        return Outcomes(result.digest, steady, {steady: 1}, {steady: 1} if result.failed else {})
+    failures = _once_more(before.failures, steady) if result.failed else {}
+    return Outcomes(result.digest, steady, _once_more(before.times, steady), failures)
+
+
+def _once_more(counts: dict[int, int], digest: int) -> dict[int, int]:
+    more = counts.copy()
+    more[digest] = more.pop(digest, 0) + 1
+    if len(more) > _MOST_RESULTS:
+        del more[next(iter(more))]
+    return more
 
 
 def after_round(

@@ -18,16 +18,14 @@ from ..formats.encoding import signature
 from ..ledger.caps import Sum
 from ..ledger.labels import BUILT_IN, Keys, key_text
 from ..ledger.units import TOKENS, USD, Amounts
-from .endings import Exchanges
-from .repeats import CallHistory
-from .rules import Streaks
+from .rules import STALL_WINDOW, Outcomes, Streaks
 
 if TYPE_CHECKING:
+    from ..engine.conversations import Links
     from ..formats.prompt import Counted
     from ..formats.reply import ToolUse
     from ..stop import Stop
     from .limits import Limits
-    from .links import Links
 
 Notes = dict[object, Any]
 
@@ -186,6 +184,28 @@ class RunState(Struct, eq=False):
         return any(run.limits(base).has_cap for run in self.lineage)
 
 
+class Exchanges(Struct, frozen=True, gc=False):
+    """How a loop began, and the follow-ups that led up to it, in digests."""
+
+    asked: int = 0
+    """The last block of its first request."""
+    shape: tuple[int, int] | None = None
+    """That request's last assistant message, and its length."""
+    replies: tuple[int, ...] = ()
+    words: tuple[int, ...] = ()
+    sender: int = 0
+    """Who sent the last follow-up, and its first words."""
+    turns: int = 0
+    """Those that the loop had at the last follow-up."""
+    excused: float = 0
+    """The part of a turn that pauses have excused, and that has yet to be taken off."""
+
+    def after(self, before: Exchanges, reply: int, words: int, sender: int) -> Exchanges:
+        kept = STALL_WINDOW - 1
+        replies, all_words = (reply, *before.replies[:kept]), (words, *before.words[:kept])
+        return Exchanges(self.asked, self.shape, replies, all_words, sender)
+
+
 class Loop(Struct, eq=False, weakref=True):
     run: RunState
     opening: int
@@ -194,7 +214,8 @@ class Loop(Struct, eq=False, weakref=True):
     """The timed tool call that it began in."""
     turns: int = 0
     streaks: Streaks = Streaks()
-    calls: CallHistory = {}
+    calls: dict[int, Outcomes] = {}
+    """By the call's signature, with the most recent last."""
     exchanges: Exchanges = Exchanges()
     depth: int = 0
     """How many tool calls it is inside. `through` is the innermost's tool, and `root` the loop around them all."""
@@ -213,6 +234,10 @@ class Loop(Struct, eq=False, weakref=True):
         """The same loop in another block, where that block's limits decide afresh."""
         new = run.new_loop(self.opening, self.inside)
         return replace(self, run=run, number=new.number, halt=None, wrap_up=WrapUp.NOT_ASKED)
+
+    def sampled(self, turns: int, streaks: Streaks) -> Loop:
+        """A copy that goes on from an earlier round, with the counts of that time."""
+        return replace(self, turns=turns, streaks=streaks, calls={}, notes={}, last_round=None, server_round=None)
 
     def go_inside(self, call: ToolCall) -> None:
         outer = call.round.loop

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from ..engine import events
-from ..formats.outline import OTHER, TOOL_DEFINITIONS, TOOL_PREFIX, tool_source
+from ..formats.prompt import OTHER, TOOL_DEFINITIONS, TOOL_PREFIX, tool_source
 from ..ledger.labels import bounded
 from ..ledger.units import USD
 from ..pricing import NANO

@@ -14,7 +14,8 @@ import pytest
 
 import otel_claude
 from otel_claude import Budget, LimitExceeded, Limits, faults
-from otel_claude.runs import links, tracker
+from otel_claude.engine import conversations
+from otel_claude.runs import tracker
 from otel_claude.testing import Call, FakeClaude, Reply
 from tests.support import TOOLS, answer, params, run_program, user
 
@@ -248,7 +249,7 @@ def test_an_amount_function_sees_its_callers_context_from_an_async_client(seen, 
 
 def test_a_loop_that_was_forgotten_keeps_what_it_had_spent(seen, monkeypatch):
     monkeypatch.setattr(tracker, "MOST_OPEN", 3)
-    monkeypatch.setattr(links, "MOST_ANSWERED", 3)
+    monkeypatch.setattr(conversations, "MOST_ANSWERED", 3)
     seen.instrument(limits=Limits(usd=0.015))
     client, loops = FakeClaude(Reply(Call("search"), input_tokens=100, output_tokens=500)).client(), []
     for number in range(20):

@@ -25,11 +25,11 @@ STEPS = [
     "clients.sender:Turn.begin",
     "clients.anthropic.endpoint:ClientEndpoint.of",
     "clients.anthropic.endpoint:ClientEndpoint.account",
-    "engine.joining:join",
+    "engine.conversations:join",
     "engine.runs:found_tools",
     "engine.reading:read_request",
     "engine.rounds:answer",
-    "engine.reading:estimate",
+    "engine.conversations:estimate",
     "engine.stops:check_limits",
     "engine.holding:quote",
     "engine.stops:enforced_caps",
@@ -166,7 +166,7 @@ def test_a_hold_that_fails_refuses_the_call_as_a_fault_and_does_not_stick(seen, 
 
 
 def test_a_request_that_cannot_be_read_is_held_by_its_size_and_max_tokens(seen, monkeypatch):
-    for step in ("engine.reading:read_request", "engine.reading:estimate"):
+    for step in ("engine.reading:read_request", "engine.conversations:estimate"):
         break_step(monkeypatch, step, 0)
     fake = FakeClaude()
     with otel_claude.run(limits=Limits(usd=0.1)) as run:

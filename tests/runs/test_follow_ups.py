@@ -8,7 +8,7 @@ import pytest
 
 import otel_claude
 from otel_claude import LimitExceeded, Limits
-from otel_claude.engine import follow_ups
+from otel_claude.engine import conversations
 from otel_claude.testing import Call, FakeClaude, Reply
 from tests.runs.harnesses import BARE, IN_BLOCK, harness, last_ten, said, text_of
 from tests.support import TOOLS, agent, needs_sdk, params, result, user, uses
@@ -232,11 +232,11 @@ def test_a_stop_sticks_through_slow_retries(seen, clock, limits):
 
 
 @pytest.mark.provokes_faults
-@pytest.mark.parametrize("step", ["_ending_before", "_last_block", "Ending"])
+@pytest.mark.parametrize("step", ["_ending_before", "Exchanges", "Ending"])
 @pytest.mark.parametrize("usd", [5, None])
 def test_a_fault_in_following_refuses_only_a_capped_call(seen, monkeypatch, step, usd):
     seen.instrument(limits=Limits(usd=usd))
-    monkeypatch.setattr(follow_ups, step, None)
+    monkeypatch.setattr(conversations, step, None)
     fake, program = new_answers(), harness(nudge=go_on, turns=3)
     if usd:
         assert (BARE.stopped(fake, program).reason, fake.request_count <= 1) == ("fault", True)
@@ -246,7 +246,7 @@ def test_a_fault_in_following_refuses_only_a_capped_call(seen, monkeypatch, step
 
 
 @pytest.mark.provokes_faults
-@pytest.mark.parametrize("unreadable", ["engine.reading.estimate", "clients.responses.read_body"])
+@pytest.mark.parametrize("unreadable", ["engine.conversations.estimate", "clients.responses.read_body"])
 def test_the_cap_holds_where_a_prompt_or_a_reply_cannot_be_read(seen, monkeypatch, unreadable):
     async def program(ask):
         await harness(nudge="Question {}".format)(lambda history: ask(history, tools=[]))

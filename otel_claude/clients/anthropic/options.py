@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ...formats.encoding import Json, as_dict
-from ...formats.history import OneShotContent, Tail, read_tail
+from ...formats.prompt import OneShotContent, Tail, read_tail
 
 _MESSAGES = "/v1/messages"
 

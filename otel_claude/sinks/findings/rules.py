@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ...formats.prompt import LIKELY_BYTES
+from ...formats.prompt import LIKELY_BYTES, Toolset
 from ...formats.reply import Reply
 from ...formats.results import Result, Status
-from ...formats.toolset import Toolset
 from ...pricing.cost import Bill
 from ...pricing.rates import ModelRates
 from ...runs.limits import Limits
