@@ -11,7 +11,7 @@ from .runs.limits import Limits
 from .sinks.findings import Finding
 from .stop import LimitExceeded
 from .tools.dispatch import arun_tools, run_tools
-from .tools.marking import tool, tool_call
+from .tools.timing import tool, tool_call
 
 __all__ = [
     "Balance",

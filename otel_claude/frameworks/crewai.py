@@ -5,16 +5,15 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
+from .. import hooks
 from ..context import origin
 from ..engine.rounds import TOOL_ERROR
 from ..faults import contained
 from ..formats.encoding import as_dict, decode, field
 from ..hooks import Args, Function, Hook, Kwargs
-from ..integrations import is_on
 from .invocation import Invocation
-from .stops import stop_in
 from .tool_calls import ToolHandling
-from .watch import Watch, apply_each
+from .watch import Watch, stop_in
 
 NAME = "crewai"
 _AGENT, _EXECUTOR = "crewai.agent.core", "crewai.agents.agent_executor"
@@ -41,7 +40,7 @@ def attach() -> None:
         *(Hook(module, "run_before_tool_call_hooks", _before) for module in (_EXECUTOR, "crewai.hooks.tool_hooks")),
         *(Hook(module, "run_after_tool_call_hooks", _after) for module in (_EXECUTOR, "crewai.hooks.tool_hooks")),
     ]
-    apply_each(runs, flows, stops, tools)
+    hooks.apply(runs, flows, stops, tools)
 
 
 class CrewRun(Invocation):
@@ -89,7 +88,7 @@ class ModelCall(Watch):
 
 def _check_error(original: Function, _: object, args: Args, kwargs: Kwargs) -> Any:
     """If this returns, the task is begun again."""
-    if args and is_on(NAME) and (stop := stop_in(args[0])):
+    if args and (stop := stop_in(args[0])):
         raise stop from None
     return original(*args, **kwargs)
 

@@ -12,15 +12,12 @@ from .. import hooks
 from ..engine.rounds import TOOL_ERROR
 from ..formats.encoding import as_dict
 from ..hooks import Args, Function, Hook, Kwargs
-from ..integrations import is_on
 from ..tools.timing import claim_by_arguments
 from .invocation import Invocation
-from .stops import false_for_stops, stop_in
 from .tool_calls import ToolHandling
-from .watch import Watch, apply_each
+from .watch import Watch, false_for_stops, stop_in
 
 NAME = "langchain"
-_never_for_stops = false_for_stops(NAME)
 
 
 def attach_graphs() -> None:
@@ -29,7 +26,7 @@ def attach_graphs() -> None:
         Hook("langgraph.pregel.main", "Pregel.astream", Graph.around_async_generator, ("input", "config")),
         Hook("langgraph.errors", "GraphInterrupt.__init__", _interrupted),
     ]
-    apply_each(runs, [Hook("langgraph.pregel._retry", "_should_retry_on", _never_for_stops)])
+    hooks.apply(runs, [Hook("langgraph.pregel._retry", "_should_retry_on", false_for_stops)])
 
 
 def attach_executor() -> None:
@@ -70,7 +67,7 @@ def attach_middleware() -> None:
         "tool_retry": "should_retry_exception",
         "model_fallback": "should_fallback_on",
     }
-    hooks.apply(Hook(f"langchain.agents.middleware.{name}", test, _never_for_stops) for name, test in tests.items())
+    hooks.apply(Hook(f"langchain.agents.middleware.{name}", test, false_for_stops) for name, test in tests.items())
 
 
 class Graph(Invocation):
@@ -150,14 +147,13 @@ def _is_langgraphs(error: BaseException | None, kind: str) -> bool:
 
 def _retrying(original: Function, _: object, args: Args, kwargs: Kwargs) -> Any:
     retrying = original(*args, **kwargs)
-    if is_on(NAME):
-        retrying.retry &= retry_if_exception(lambda error: stop_in(error) is None)
+    retrying.retry &= retry_if_exception(lambda error: stop_in(error) is None)
     return retrying
 
 
 def _fall_back(original: Any, fallbacks: Any, args: Args, kwargs: Kwargs) -> Any:
     """It has no test to wrap, only a tuple of classes. So the method is given a `self` whose tuple spares stops."""
-    if not is_on(NAME) or not hasattr(original, "__func__"):
+    if not hasattr(original, "__func__"):
         return original(*args, **kwargs)
     view = _BatchFallbacks if original.__name__.endswith("batch") else _Fallbacks
     return original.__func__(view(fallbacks), *args, **kwargs)

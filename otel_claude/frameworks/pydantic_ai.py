@@ -8,16 +8,15 @@ from typing import Any
 
 from opentelemetry import trace
 
+from .. import hooks
 from ..context import origin
 from ..engine import pauses
 from ..hooks import Args, Function, Hook, Kwargs
-from ..integrations import is_on
 from ..runs.state import ToolCall
 from ..sinks import spans
 from .invocation import Invocation
-from .stops import stop_in
 from .tool_calls import ToolHandling, ToolWork
-from .watch import Watch, apply_each
+from .watch import Watch, stop_in
 
 NAME = "pydantic_ai"
 _TOOLS, _TRACING = "pydantic_ai.tool_manager", "pydantic_ai.capabilities.instrumentation"
@@ -36,7 +35,7 @@ def attach() -> None:
         Hook(_TRACING, "Instrumentation.on_tool_validate_error", OwnSpan.around_coroutine, (), ("call",)),
         Hook(_TRACING, "Instrumentation._run_tool_span", OwnSpan.around_coroutine, (), ("attributes",)),
     ]
-    apply_each(runs, stops, tools, own_spans)
+    hooks.apply(runs, stops, tools, own_spans)
 
 
 @asynccontextmanager
@@ -124,7 +123,7 @@ def _open_calls(ids: Container[str]) -> list[ToolCall]:
 
 async def _matches(original: Function, _: object, args: Args, kwargs: Kwargs) -> Any:
     """Decides both fallbacks and retries."""
-    return False if args and is_on(NAME) and stop_in(args[0]) else await original(*args, **kwargs)
+    return False if args and stop_in(args[0]) else await original(*args, **kwargs)
 
 
 def _is(error: BaseException | None, *names: str) -> bool:

@@ -12,12 +12,10 @@ from opentelemetry.trace import Span
 from .. import hooks
 from ..engine.rounds import TOOL_ERROR
 from ..hooks import Args, Function, Hook, Kwargs
-from ..integrations import is_on
 from ..sinks import spans
 from .invocation import Invocation
-from .stops import stop_in
 from .tool_calls import ToolHandling, ToolWork
-from .watch import apply_each
+from .watch import stop_in
 
 NAME = "strands"
 _TOOLS = "strands.tools.executors._executor"
@@ -31,7 +29,7 @@ def attach() -> None:
         Hook(_TOOLS, "ToolExecutor._stream", Call.around_async_generator, ("agent", "tool_use")),
         Hook(_TOOLS, "_run_tool", Work.around_async_generator, ("ctx",)),
     ]
-    apply_each(runs, stops, tools)
+    hooks.apply(runs, stops, tools)
 
 
 def attach_teams() -> None:
@@ -70,7 +68,7 @@ def _swarm(original: Function, swarm: Any, args: Args, kwargs: Kwargs) -> AsyncI
         async with aclosing(original(*args, **kwargs)) as events:
             async for event in events:
                 yield event
-        for node in getattr(swarm.state, "results", {}).values() if is_on(NAME) else ():
+        for node in getattr(swarm.state, "results", {}).values():
             if stop := stop_in(getattr(node, "result", None)):
                 raise stop
 
@@ -121,6 +119,6 @@ def _own_span(tracer: Any) -> Span | None:
 async def _callbacks(original: Function, _: object, args: Args, kwargs: Kwargs) -> Any:
     """Retry strategies, the model router and the application's own hooks all ask for another try by `event.retry`."""
     outcome = await original(*args, **kwargs)
-    if args and getattr(args[0], "retry", False) and is_on(NAME) and stop_in(getattr(args[0], "exception", None)):
+    if args and getattr(args[0], "retry", False) and stop_in(getattr(args[0], "exception", None)):
         args[0].retry = False
     return outcome

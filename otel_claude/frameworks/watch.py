@@ -1,26 +1,39 @@
-"""Follows a framework's function, coroutine or generator from start to end. A fault of ours never reaches it."""
+"""Follows a framework's function, coroutine or generator from start to end.
+
+A fault of ours never reaches the framework, and a stop always gets out of it, whatever errors it has been wrapped in.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing, closing
 from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 
 from opentelemetry import context
 
-from .. import hooks
 from ..context.scope import binding
 from ..faults import report_fault
-from ..hooks import Args, Function, Hook, Kwargs, Unfit
-from ..integrations import is_on
-from .stops import unwrapped_stop
+from ..hooks import Args, Function, Kwargs
+from ..stop import LimitExceeded
 
 W = TypeVar("W", bound="Watch")
 
 _innermost: ContextVar[Watch | None] = ContextVar("otel_claude.watch", default=None)
 _END = object()
+_WRAPPING_PACKAGES = (
+    "anthropic",
+    "botocore",
+    "crewai",
+    "langchain",
+    "litellm",
+    "openai",
+    "pydantic_ai",
+    "smolagents",
+    "strands",
+)
+_LONGEST_CHAIN = 20
 
 
 class Watch:
@@ -28,7 +41,6 @@ class Watch:
 
     integration = ""
     outer: Watch | None = None
-    _is_on = False
 
     def __init__(self, instance: Any, args: Args, kwargs: Kwargs) -> None:
         self.instance, self.args, self.kwargs = instance, args, kwargs
@@ -85,14 +97,14 @@ class Watch:
                     step = anext(items, _END)
 
     def __enter__(self) -> Self:
-        self._is_on, self.outer = is_on(self.integration), _innermost.get()
+        self.outer = _innermost.get()
         self._safely(self.begin)
         _innermost.set(self)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         _innermost.set(self.outer)
-        stop = unwrapped_stop(error) if self._is_on else None
+        stop = _unwrapped_stop(error)
         self._safely(self.end, stop or error)
         self.instance, self.args, self.kwargs = None, (), {}  # a task that was started inside may keep this for long
         if stop is not None and stop is not error:
@@ -103,23 +115,40 @@ class Watch:
         return value
 
     def _safely(self, method: Callable[..., None], *args: Any) -> None:
-        if self._is_on:
-            try:
-                method(*args)
-            except Exception as error:
-                report_fault(f"The {self.integration} adapter's {method.__qualname__}", error)
-
-
-def apply_each(*groups: Iterable[Hook]) -> None:
-    """A group that does not fit takes no other down. Raises the first `Unfit`."""
-    problems = []
-    for group in groups:
         try:
-            hooks.apply(group)
-        except Unfit as problem:
-            problems.append(problem)
-    if problems:
-        raise problems[0]
+            method(*args)
+        except Exception as error:
+            report_fault(f"The {self.integration} adapter's {method.__qualname__}", error)
+
+
+def stop_in(error: object) -> LimitExceeded | None:
+    return next((one for one in _chain(error) if isinstance(one, LimitExceeded)), None)
+
+
+def _unwrapped_stop(error: BaseException | None) -> LimitExceeded | None:
+    """An error that the application itself has raised from a stop is left as it is."""
+    for one in _chain(error):
+        if isinstance(one, LimitExceeded):
+            return one
+        if not type(one).__module__.startswith(_WRAPPING_PACKAGES):
+            break
+    return None
+
+
+def false_for_stops(original: Function, _: object, args: Args, kwargs: Kwargs) -> Any:
+    """A wrapper for a framework's test of whether to retry an error, or to fall back."""
+    if any(map(stop_in, (*args, *kwargs.values()))):
+        return False
+    return original(*args, **kwargs)
+
+
+def _chain(error: object) -> Iterator[BaseException]:
+    for _ in range(_LONGEST_CHAIN):
+        if not isinstance(error, BaseException):
+            return
+        yield error
+        is_own_cause = error.__cause__ is error  # CrewAI has `raise e from e`
+        error = error.__cause__ if error.__suppress_context__ and not is_own_cause else error.__context__
 
 
 def _first_step(items: AsyncIterator[Any]) -> Awaitable[Any]:

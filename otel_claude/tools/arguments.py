@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import pydantic
 
-from .marking import MARK
+from .timing import MARK
 
 KEY_PARAMETER = "idempotency_key"
 

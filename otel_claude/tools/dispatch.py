@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from .. import checks
 from ..formats.encoding import field
-from .marking import is_sdk_tool
+from .timing import is_sdk_tool
 
 if TYPE_CHECKING:
     from anthropic.types import ToolResultBlockParam

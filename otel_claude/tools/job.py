@@ -20,9 +20,8 @@ from ..formats.results import Status, is_error_object, read_result
 from ..sinks import spans
 from ..stop import LimitExceeded
 from .arguments import BadArguments, checked_arguments
-from .marking import Mark, is_async, is_sdk_tool, mark_of
 from .results import as_content
-from .timing import Timed, claim_by_id
+from .timing import Mark, Timed, claim_by_id, is_async, is_sdk_tool, mark_of
 
 if TYPE_CHECKING:
     from tenacity import RetryCallState
