@@ -78,6 +78,8 @@ class Stream(chat.Stream):
         self._with_arguments: set[str] = set()
 
     def translate(self, chunk: Json) -> list[Json]:
+        if self._has_text and chunk.get("type") == "response.output_text.delta":  # nearly every event
+            return self._write("text", {"type": "text"}, {"type": "text_delta", "text": chunk.get("delta")})
         kind, response = as_text(chunk.get("type")), as_dict(chunk.get("response"))
         if kind in _ENDINGS:
             return self._finish(_completion(response))
