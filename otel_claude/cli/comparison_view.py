@@ -6,7 +6,9 @@ from rich.console import Console
 from rich.text import Text
 
 from ..report.comparison import Cause, Comparison, SideTotals
-from .terminal import NOTHING, counted, dollars, escaped, name, note, section, table
+from ..report.tools import HEALTHY_FAILURE_RATE
+from .report_view import by_reason
+from .terminal import NOTHING, counted, dollars, escaped, name, note, percent, section, table
 
 _LEAST_SHARE = 0.005
 _MOST_CAUSES = 12
@@ -14,22 +16,36 @@ _MOST_CAUSES = 12
 
 def show(console: Console, result: Comparison) -> None:
     before, after = result.before, result.after
+    for sentence in failures(result):
+        console.print(Text(escaped(sentence), "bold red"))
     amounts = f", from {dollars(before.usd_per_run)} to {dollars(after.usd_per_run)}"
     console.print(Text.assemble("The cost of a run ", (verdict(result), f"bold {_colour(result.usd)}"), amounts))
     console.print(note(escaped(f"Before: {describe(before)}. After: {describe(after)}.")))
-    rows = [
-        (
-            name(one.cause),
-            Text(signed(one.usd), _colour(one.usd)),
-            signed_share(one, result),
-            Text(escaped(one.evidence)),
-        )
-        for one in main_causes(result)
-    ]
+    rows = []
+    for one in main_causes(result):
+        usd = Text(f"{'+' * (one.usd > 0)}{dollars(one.usd)}", _colour(one.usd))
+        rows.append((name(one.cause), usd, signed_share(one, result), Text(escaped(one.evidence))))
     if rows:
-        section(
-            console, "Why", "what each cause added to a run", table(["Cause", "Cost>", "Change>", "Evidence"], rows)
-        )
+        causes = table(["Cause", "Cost>", "Change>", "Evidence"], rows)
+        section(console, "Why", "what each cause added to a run", causes)
+
+
+def failures(result: Comparison) -> list[str]:
+    """What makes a run cheap for the wrong reason."""
+    old, new, sentences = result.before, result.after, []
+
+    def say(what: str, now: int, of_now: int, then: int, of_then: int, more: str = "") -> None:
+        share = f"{now:,} of {of_now:,} {what} in {new.name} ({percent(now, of_now)})"
+        sentences.append(f"{share}, against {then:,} of {of_then:,} before{more and ': '}{more}.")
+
+    if old.failed_runs or new.failed_runs:
+        say("runs failed", new.failed_runs, new.runs, old.failed_runs, old.runs, by_reason(new.errors))
+    if old.stopped_runs or new.stopped_runs:
+        say("runs were stopped", new.stopped_runs, new.runs, old.stopped_runs, old.runs)
+    old_rate, new_rate = (side.failed_tool_calls / (side.tool_calls or 1) for side in (old, new))
+    if new_rate - old_rate > HEALTHY_FAILURE_RATE:
+        say("tool calls failed", new.failed_tool_calls, new.tool_calls, old.failed_tool_calls, old.tool_calls)
+    return sentences
 
 
 def verdict(result: Comparison) -> str:
@@ -49,10 +65,6 @@ def main_causes(result: Comparison) -> list[Cause]:
     least = _LEAST_SHARE * result.before.usd_per_run
     largest = sorted(result.causes, key=lambda one: -abs(one.usd))[:_MOST_CAUSES]
     return [one for one in result.causes if abs(one.usd) >= least and one in largest]
-
-
-def signed(usd: float) -> str:
-    return ("+" if usd > 0 else "-") + dollars(abs(usd))
 
 
 def signed_share(cause: Cause, result: Comparison) -> str:

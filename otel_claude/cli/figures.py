@@ -13,7 +13,6 @@ from ..report.tools import ToolRow
 from .terminal import NOTHING, dollars, duration, escaped, name, percent, table
 
 RUN, CHAT, TOOL, PROBLEM = "magenta", "blue", "green", "red"
-HEALTHY_FAILURE_RATE = 0.05
 SHORT_ID = 8
 _FIGURES_WIDTH, _NARROWEST_BARS = 20, 12
 
@@ -25,10 +24,9 @@ def rough(tokens: int) -> str:
 def tools_table(tools: Sequence[ToolRow]) -> Table:
     def cells(tool: ToolRow) -> list[Text | str]:
         rate = NOTHING if tool.failure_rate is None else percent(tool.failure_rate, 1)
-        is_high = (tool.failure_rate or 0) > HEALTHY_FAILURE_RATE
         timing = ", ".join([*tool.timings, *["unanswered"] * bool(tool.unanswered)])
         times = duration(tool.p50_seconds), duration(tool.p99_seconds)
-        counts = f"{tool.calls:,}", Text(rate, PROBLEM if is_high else "")
+        counts = f"{tool.calls:,}", Text(rate, PROBLEM if tool.is_failing else "")
         return [name(tool.name), *counts, *times, dollars(tool.usd) if tool.usd else NOTHING, name(timing or NOTHING)]
 
     return table(["Tool", "Calls>", "Failed>", "P50>", "P99>", "Cost>", "Timing"], map(cells, tools))

@@ -42,7 +42,8 @@ def report(
         ),
     ] = None,
     fail_over: Annotated[
-        str | None, typer.Option(metavar="PERCENT", help="With --compare, exit with 1 if it rose by over, say, 10%.")
+        str | None,
+        typer.Option(metavar="PERCENT", help="With --compare, exit with 1 if cost or failures rose by, say, 10%."),
     ] = None,
     what_if: Annotated[
         list[str] | None,
@@ -124,8 +125,10 @@ class _Question(msgspec.Struct):
         summary.add(found)
         self._write_page(summary)
 
-    def compare(self, names: tuple[str, str], allowed_change: float | None) -> None:
-        before, after, summary = Side(names[0]), Side(names[1]), Summary(self.top)
+    def compare(self, names: tuple[str, str], allowed: float | None) -> None:
+        bare = f"{_USUAL_LABEL}=" if self.files else ""
+        before, after = (Side(name if "=" in name else bare + name) for name in names)
+        summary = Summary(self.top)
         for side, family in self._sides(before, after, summary.damage):
             side.add(family)
             if side is after and self.html is not None:
@@ -133,20 +136,20 @@ class _Question(msgspec.Struct):
         result = compare(before, after)
         print_json(msgspec.to_builtins(result)) if self.as_json else comparison_view.show(new_console(), result)
         self._write_page(summary, result)
-        if allowed_change is not None and after.failed_runs == after.runs:
-            fail(f"every run of {after.name} ended in an error, so its cost says nothing.")
-        if allowed_change is not None and result.is_over(allowed_change):
-            verdict = comparison_view.verdict(result)
-            fail(f"the cost of a run {verdict}, and --fail-over allows {allowed_change * 100:g}%.")
+        if allowed is None:
+            return
+        allows, old, new = f"--fail-over allows {allowed * 100:g}%", result.before.unfinished, result.after.unfinished
+        if round(new - old, 9) > allowed:
+            fail(f"the runs that failed or were stopped went from {old:.1%} to {new:.1%}, and {allows} more.")
+        if result.is_over(allowed):
+            fail(f"the cost of a run {comparison_view.verdict(result)}, and {allows}.")
 
     def _sides(self, before: Side, after: Side, damage: list[Damage]) -> Iterator[tuple[Side, Family]]:
         if not self.files:
             for side in (before, after):
-                yield from ((side, family) for family in read_records([Path(side.name)], self.selection, damage))
+                yield from ((side, family) for family in read_records([Path(side.totals.name)], self.selection, damage))
             return
-        for side in (before, after):
-            side.name = side.name if "=" in side.name else f"{_USUAL_LABEL}={side.name}"
-        wanted = [(side, Selection((_label(side.name),))) for side in (before, after)]
+        wanted = [(side, Selection((_label(side.totals.name),))) for side in (before, after)]
         for family in read_records(self.files, self.selection, damage):
             yield from ((side, selection.of(family)) for side, selection in wanted)
 

@@ -14,15 +14,15 @@ from ..pricing.cost import LIST
 from ..profile.costs import FEES
 from ..report.findings import FindingRow, subject
 from ..report.spend import CHARGED, Spend
-from ..report.suggestions import ENOUGH_RUNS, HEADROOM
+from ..report.suggestions import HEADROOM
 from ..report.summary import Report, RunRow
+from ..report.tools import notable
 from ..report.what_if import WhatIfResult
 from . import figures
 from .figures import SHORT_ID, rough
 from .terminal import NOTHING, counted, dollars, duration, escaped, name, note, percent, section, table
 
-_MOST_LABELS, _MOST_BASES = 5, 5
-_RUN_COLUMNS = ["Run", "Agent", "Tenant", "Turns>", "Time>", "Cost>"]
+_MOST_LABELS, _MOST_BASES, _MOST_REASONS = 5, 5, 20
 
 
 def show(console: Console, report: Report, top: int) -> None:
@@ -37,13 +37,15 @@ def show(console: Console, report: Report, top: int) -> None:
     if report.usd_by_source.keys() - {OTHER}:
         aside = "a tool's calls and results are paid for again on every later turn"
         section(console, "Where the money goes", aside, _sources(report, top), *_rest(report.usd_by_source, top))
-    if report.tools:
-        section(console, "Tools", "", figures.tools_table(report.tools[:top]), *_rest(report.tools, top))
+    if tools := notable(report.tools, top):
+        section(console, "Tools", "", figures.tools_table(tools), *_rest(report.tools, len(tools)))
     section(console, "Costliest runs", "sub-agents included; see one with --run ID", _runs(report.costliest))
+    if report.failed:
+        section(console, "Failed runs", by_reason(report.errors), _runs(report.failed))
     if report.stopped:
         section(console, "Stopped runs", by_reason(report.stops), _runs(report.stopped))
     if report.open:
-        section(console, "Open runs", f"{report.open_runs:,} still going, or cut off", _open_runs(report.open))
+        section(console, "Open runs", f"{report.open_runs:,} still going, or cut off", _runs(report.open))
     if report.findings:
         shown, rest = report.findings[:top], _rest(report.findings, top)
         section(console, "Findings", "by what a fix would save", _findings(shown), *rest, _fixes(shown))
@@ -55,6 +57,10 @@ def headline(console: Console, report: Report) -> None:
     counts = [counted(report.runs, "run"), counted(report.turns, "turn"), counted(report.tool_calls, "tool call")]
     console.print(Text.assemble((dollars(report.usd), "bold green"), " in ", (", ".join(counts), "bold")))
     console.print(note(f"{report.first_run:%Y-%m-%d %H:%M} to {report.last_run:%Y-%m-%d %H:%M} UTC"))
+    if report.failed or report.stopped:
+        console.print(
+            Text(f"{counted(report.failed_runs, 'run')} failed, {sum(report.stops.values()):,} stopped", "red")
+        )
     if caveat := unlisted_cost(report):
         console.print(note(caveat))
 
@@ -76,7 +82,7 @@ def breakdowns(report: Report) -> list[tuple[str, list[Spend]]]:
 
 
 def by_reason(counts: dict[str, int]) -> str:
-    return ", ".join(f"{runs:,} by {escaped(reason)}" for reason, runs in counts.items())
+    return ", ".join(f"{runs:,} by {escaped(reason)}" for reason, runs in list(counts.items())[:_MOST_REASONS])
 
 
 def _rest(rows: Sized, top: int) -> list[Text]:
@@ -104,36 +110,22 @@ def _sources(report: Report, top: int) -> Table:
 
 
 def _runs(runs: Sequence[RunRow]) -> Table:
-    def ending(run: RunRow) -> Text:
-        if run.stopped_by is None and run.error is None:
-            return note("still open" if run.open else "")
-        return Text(escaped(run.stopped_by or run.error or ""), "yellow" if run.stopped_by else figures.PROBLEM)
+    def cells(run: RunRow) -> list[RenderableType]:
+        quiet = duration(max(0, (datetime.now(UTC) - run.last_active).total_seconds()))
+        ending = [Text(escaped(run.stopped_by or ""), "yellow"), Text(escaped(run.error or ""), figures.PROBLEM)]
+        ending.append(note(f"still open, quiet for {quiet}" if run.open else ""))
+        who = name(run.id[:SHORT_ID]), name(run.agent), name(run.tenant)
+        return [*who, f"{run.turns:,}", duration(run.seconds), dollars(run.usd), Text(", ").join(filter(None, ending))]
 
-    return table([*_RUN_COLUMNS, "Ended by"], ([*_run_cells(run), ending(run)] for run in runs))
-
-
-def _open_runs(runs: Sequence[RunRow]) -> Table:
-    now = datetime.now(UTC)
-    rows = ([*_run_cells(run), duration(max(0, (now - run.last_active).total_seconds()))] for run in runs)
-    return table([*_RUN_COLUMNS, "Quiet for>"], rows)
-
-
-def _run_cells(run: RunRow) -> list[RenderableType]:
-    who = name(run.id[:SHORT_ID]), name(run.agent), name(run.tenant)
-    return [*who, f"{run.turns:,}", duration(run.seconds), dollars(run.usd)]
+    return table(["Run", "Agent", "Tenant", "Turns>", "Time>", "Cost>", "Ended by"], map(cells, runs))
 
 
 def _findings(findings: Sequence[FindingRow]) -> Table:
     def cells(row: FindingRow) -> list[RenderableType]:
         losses = dollars(row.usd) if row.usd else NOTHING, duration(row.seconds or None)
         agents = name(row.agents[0]) + note(f" +{len(row.agents) - 1}" if row.agents[1:] else "")
-        return [
-            Text(escaped(row.code), "yellow"),
-            name(subject(row) or None, NOTHING),
-            agents,
-            f"{row.runs:,}",
-            *losses,
-        ]
+        about = name(subject(row) or None, NOTHING)
+        return [Text(escaped(row.code), "yellow"), about, agents, f"{row.runs:,}", *losses]
 
     return table(["Finding", "About", "Agent", "Runs>", "Cost>", "Time>"], map(cells, findings))
 
@@ -149,8 +141,7 @@ def _fixes(findings: Sequence[FindingRow]) -> Table:
 def _suggestions(console: Console, report: Report, top: int) -> None:
     lines: list[RenderableType] = []
     for one in report.suggestions[:top]:
-        few = ", too few to rely on" if one.runs < ENOUGH_RUNS else ""
-        lines.append(Text.assemble(name(one.agent), (f"  from {counted(one.runs, 'run')}{few}", "dim")))
+        lines.append(Text.assemble(name(one.agent), (f"  from {counted(one.runs, 'run')}", "dim")))
         lines.append(Text(f"  {one.code}", "green"))
     lines += [*_rest(report.suggestions, top), note("Try one with --agent NAME --what-if 'Limits(...)'")]
     section(console, "Suggested limits", f"{HEADROOM} times the P99 of runs that ended well, rounded up", *lines)

@@ -17,11 +17,11 @@ from ..report.findings import fix, subject
 from ..report.replay import Replay
 from ..report.steps import Step, steps
 from ..report.what_if import WhatIf
-from .figures import CHAT, RUN, TOOL, Bar, Waterfall
-from .terminal import counted, dollars, escaped, name, note, section
+from .figures import CHAT, PROBLEM, RUN, TOOL, Bar, Waterfall
+from .terminal import dollars, escaped, name, note, section
 
 MOST_ROWS = 1000
-_COLOURS = {"run": RUN, "turn": CHAT, "tool": TOOL, "charge": "yellow"}
+_COLOURS = {"run": RUN, "turn": CHAT, "tool": TOOL, "charge": "yellow", "stop": PROBLEM, "gap": "dim"}
 
 
 def as_json(value: Any) -> Any:
@@ -46,10 +46,12 @@ def show(console: Console, family: Family, what_ifs: Sequence[WhatIf]) -> None:
         marks |= {id(stop.turn): f"stop: {stop.reason}" for stop in stops}
         outcome = f"saves {dollars(sum(stop.saved_nano for stop in stops) / NANO)}" if stops else "stops nothing"
         _timeline(console, f"What if {what_if.text}", outcome, family, marks)
+    if stops_made := [Text(escaped(stop.text)) for member in family for stop in member.stops if stop.text]:
+        section(console, "Stops", "", *stops_made[:MOST_ROWS])
     findings = [
         Text.assemble((escaped(f.code), "yellow"), f" at turn {f.turn}", escaped(f", {subject(f)}".rstrip(", ")))
         + Text(f", {dollars(f.usd)}" if f.usd else "")
-        + note(f"  {fix(f) or ''}")
+        + note(f"  {fix(f.code, f.cause) or ''}")
         for member in family
         for f in member.findings
     ]
@@ -62,13 +64,10 @@ def _timeline(console: Console, title: str, aside: str, family: Family, marks: M
 
     def bar(step: Step) -> Bar:
         colour = _COLOURS[step.kind]
-        label = Text.assemble((step.title, colour), " ", name(step.name, ""))
+        label = Text(" ").join(filter(None, (Text(step.title, colour), name(step.name, ""))))
         if step.remark is not None:
             label.append(f" {escaped(step.remark)}", "dim")
-        return Bar(
-            step.depth, label, colour, step.start, step.seconds, step.usd, marks.get(id(step.turn), step.problem)
-        )
+        problem = marks.get(id(step.turn), step.problem)
+        return Bar(step.depth, label, colour, step.start, step.seconds, step.usd, problem)
 
-    rows = steps(family)
-    rest = [note(f"and {counted(len(rows) - MOST_ROWS, 'more row')}: see --json")] * (len(rows) > MOST_ROWS)
-    section(console, title, aside, Waterfall(list(map(bar, rows[:MOST_ROWS]))), *rest)
+    section(console, title, aside, Waterfall(list(map(bar, steps(family, MOST_ROWS)))))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from ..engine.events import FAILED
 from ..formats.outline import OTHER
 from ..profile.costs import FEES
 from ..telemetry.table import UNNAMED
@@ -16,6 +18,7 @@ from .reader import RecordError
 from .record import NANO_DIGITS
 from .spend import SpendTally, ranked
 
+FAILED_RUNS = "failed_runs"
 _LEAST_USD = 5e-9
 
 
@@ -28,10 +31,20 @@ class Cause(Struct):
 
 class SideTotals(Struct):
     name: str
-    runs: int
-    open_runs: int
+    runs: int = 0
+    failed_runs: int = 0
+    stopped_runs: int = 0
+    errors: dict[str, int] = {}
+    open_runs: int = 0
     """Left out, since their cost is not final."""
-    usd_per_run: float
+    tool_calls: int = 0
+    failed_tool_calls: int = 0
+    usd_per_run: float = 0
+    """All the dollars over the runs that did not fail, so that a crash is never a saving."""
+
+    @property
+    def unfinished(self) -> float:
+        return (self.failed_runs + self.stopped_runs) / self.runs
 
 
 class Comparison(Struct):
@@ -49,21 +62,34 @@ class Comparison(Struct):
 
 
 class Side:
-    """The runs before a change, or after it. A run here is an outermost one, with the runs inside it."""
+    """The runs before a change, or after it. A run here is an outermost one, with the runs inside it.
+
+    A run that failed is unlike a whole one, so it is counted, and only its dollars are compared.
+    """
 
     def __init__(self, name: str) -> None:
-        self.name, self.runs, self.open_runs, self.usd_without_sources = name, 0, 0, 0.0
-        self.failed_runs = 0
+        self.totals, self.errors = SideTotals(name), Counter[str]()
+        self.runs, self.failed_usd, self.usd_without_sources = 0, 0.0, 0.0
         self.agents: defaultdict[str | None, AgentRuns] = defaultdict(AgentRuns)
         self.spend, self.findings = SpendTally(), FindingTally()
 
     def add(self, family: Family) -> None:
+        totals = self.totals
         for tree in trees(family):
             if tree[0].open:
-                self.open_runs += 1
+                totals.open_runs += 1
+                continue
+            totals.runs += 1
+            totals.tool_calls += sum(len(run.tools) for run in tree)
+            totals.failed_tool_calls += sum(tool.outcome == FAILED for run in tree for tool in run.tools)
+            if failure := tree[0].failure:
+                self.errors[failure] += 1
+                self.failed_usd += sum(paid.usd for run in tree for kind in (run.turns, run.charges) for paid in kind)
                 continue
             self.runs += 1
-            self.failed_runs += tree[0].error is not None
+            totals.stopped_runs += any(run.stopped_by for run in tree)
+            # A turn that the API rejected would pass for one with an empty prompt.
+            tree = [replace(run, turns=[turn for turn in run.turns if turn.usd or not turn.error]) for run in tree]
             self.agents[tree[0].agent].add(tree)
             for run in tree:
                 self.spend.add(run)
@@ -74,21 +100,25 @@ class Side:
     def lacks_sources(self) -> bool:
         return self.usd_without_sources > self.spend.total().usd / 2
 
-    def totals(self) -> SideTotals:
+    def result(self) -> SideTotals:
+        name, errors = self.totals.name, dict(self.errors.most_common())
+        if errors and not self.runs:
+            raise RecordError(f"every run of {name} ended in an error, such as {next(iter(errors))}.")
         if not self.runs:
-            raise RecordError(f"there is nothing to compare: {self.name} has no run that has ended.")
-        return SideTotals(self.name, self.runs, self.open_runs, round(self.spend.total().usd / self.runs, NANO_DIGITS))
+            raise RecordError(f"there is nothing to compare: {name} has no run that has ended.")
+        usd = round((self.spend.total().usd + self.failed_usd) / self.runs, NANO_DIGITS)
+        return replace(self.totals, failed_runs=self.errors.total(), errors=errors, usd_per_run=usd)
 
     def share_of(self, agent: str | None) -> float:
         return self.agents[agent].count / self.runs if agent in self.agents else 0
 
 
 def compare(before: Side, after: Side) -> Comparison:
-    old, new = before.totals(), after.totals()
+    old, new = before.result(), after.result()
     change, split = round(new.usd_per_run - old.usd_per_run, NANO_DIGITS), Split(before.agents, after.agents)
-    amounts: dict[str, float] = split.usd
+    amounts = {**split.usd, FAILED_RUNS: after.failed_usd / after.runs - before.failed_usd / before.runs}
     if before.lacks_sources or after.lacks_sources:
-        told = {cause: amounts.get(cause, 0) for cause in (TURNS, AGENT_MIX)}
+        told = {cause: amounts.get(cause, 0) for cause in (TURNS, AGENT_MIX, FAILED_RUNS)}
         amounts = told | {OTHER: change - sum(told.values())}
     rows = [
         Cause(cause, round(usd, NANO_DIGITS), _evidence(cause, before, after, split))
@@ -115,10 +145,12 @@ def _evidence(cause: str, before: Side, after: Side, split: Split) -> str:
     if cause == AGENT_MIX:
         agent = max({**before.agents, **after.agents}, key=lambda one: abs(after.share_of(one) - before.share_of(one)))
         return f"{agent or UNNAMED}: {before.share_of(agent):.0%} to {after.share_of(agent):.0%} of runs"
+    if cause == FAILED_RUNS:
+        return "what they had spent"
     if cause == FEES:
         return "searches, and what charge() added"
     if cause == OTHER:
-        return next((f"{side.name} has no sources" for side in sides if side.lacks_sources), "")
+        return next((f"{side.totals.name} has no sources" for side in sides if side.lacks_sources), "")
     return "{:,.0f} to {:,.0f} tokens in a prompt".format(*split.prompt_tokens(cause))
 
 

@@ -78,7 +78,7 @@ def _joined(entries: Iterable[RunEntry], parents: Mapping[str, str]) -> Family:
     runs = list(map(_whole, parts.values()))
     if len(runs) > 1:
         runs.sort(key=lambda run: (_ancestry(run.id, parents)[1], run.start))
-        _catch_up(runs)
+        add_up(runs)
     return runs
 
 
@@ -94,13 +94,13 @@ def _whole(parts: list[RunEntry]) -> RunEntry:
     return run
 
 
-def _catch_up(family: Family) -> None:
+def add_up(family: Family) -> None:
     """A run's latest line knows nothing of what the runs inside it have done since."""
     inside: defaultdict[str | None, list[RunEntry]] = defaultdict(list)
     for run in reversed(family):
-        if children := inside[run.id]:
-            usd = sum(one.usd for paid in (run.turns, run.charges, children) for one in paid)
-            tokens = sum(turn.input + turn.output for turn in run.turns) + sum(child.tokens for child in children)
-            run.usd, run.tokens = max(run.usd, round(usd, NANO_DIGITS)), max(run.tokens, tokens)
-            run.seconds = max(run.seconds, *(child.last_active - run.start for child in children))
+        children = inside[run.id]
+        usd = sum(one.usd for paid in (run.turns, run.charges, children) for one in paid)
+        tokens = sum(turn.input + turn.output for turn in run.turns) + sum(child.tokens for child in children)
+        run.usd, run.tokens = max(run.usd, round(usd, NANO_DIGITS)), max(run.tokens, tokens)
+        run.seconds = max([run.seconds, *(child.last_active - run.start for child in children)])
         inside[run.parent].append(run)

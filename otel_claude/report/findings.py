@@ -25,49 +25,41 @@ class FindingRow(Struct):
     """The costliest first."""
 
 
-class _Losses:
-    def __init__(self, example: FindingEntry) -> None:
-        self.example, self.runs, self.seconds = example, 0, 0.0
-        self.usd_by_agent: defaultdict[str, float] = defaultdict(float)
-        self.usd_by_place: defaultdict[str | None, float] = defaultdict(float)
-
-    def row(self) -> FindingRow:
-        agents, places, example = self.usd_by_agent, self.usd_by_place, self.example
-        return FindingRow(
-            code=example.code,
-            tool=example.tool,
-            cause=example.cause,
-            place=min(places, key=lambda place: (-places[place], place or "")),
-            fix=fix(example),
-            runs=self.runs,
-            usd=round(sum(agents.values()), NANO_DIGITS),
-            seconds=round(self.seconds, NANO_DIGITS),
-            agents=sorted(agents, key=lambda agent: (-agents[agent], agent)),
-        )
-
-
 class FindingTally:
     def __init__(self) -> None:
-        self._losses: dict[tuple[str, str | None, str | None], _Losses] = {}
+        self._losses: defaultdict[tuple[str, str | None, str | None], _Losses] = defaultdict(_Losses)
 
     def add(self, run: RunEntry) -> None:
         for finding in run.findings:
-            key = finding.code, finding.tool, finding.cause
-            losses = self._losses.get(key) or self._losses.setdefault(key, _Losses(finding))
+            losses = self._losses[finding.code, finding.tool, finding.cause]
             losses.runs += 1
             losses.seconds += finding.seconds
             losses.usd_by_agent[run.agent or UNNAMED] += finding.usd
-            losses.usd_by_place[finding.place] += finding.usd
+            losses.usd_by_place[finding.place or ""] += finding.usd
 
     def rows(self) -> list[FindingRow]:
         """By dollars, then by time lost, then by runs."""
-        rows = (losses.row() for losses in self._losses.values())
+        rows = []
+        for (code, tool, cause), lost in self._losses.items():
+            place, agents = _costliest_first(lost.usd_by_place)[0] or None, _costliest_first(lost.usd_by_agent)
+            usd, seconds = round(sum(lost.usd_by_agent.values()), NANO_DIGITS), round(lost.seconds, NANO_DIGITS)
+            rows.append(FindingRow(code, tool, cause, place, fix(code, cause), lost.runs, usd, seconds, agents))
         return sorted(rows, key=lambda row: (-row.usd, -row.seconds, -row.runs, row.code, row.tool or ""))
 
 
-def fix(finding: FindingEntry) -> str | None:
+class _Losses:
+    def __init__(self) -> None:
+        self.runs, self.seconds = 0, 0.0
+        self.usd_by_agent, self.usd_by_place = defaultdict[str, float](float), defaultdict[str, float](float)
+
+
+def _costliest_first(usd: dict[str, float]) -> list[str]:
+    return sorted(usd, key=lambda name: (-usd[name], name))
+
+
+def fix(code: str, cause: str | None) -> str | None:
     """`None` for a code from a later release."""
-    return Finding(finding.code, cause=finding.cause).fix if finding.code in FIXES else None
+    return Finding(code, cause=cause).fix if code in FIXES else None
 
 
 def subject(finding: FindingEntry | FindingRow) -> str:

@@ -137,5 +137,17 @@ class RunEntry(Struct, omit_defaults=True, kw_only=True):
         return self.start + self.seconds
 
     @property
+    def failure(self) -> str | None:
+        """The error that ended it, or that its last turn met, since a program may catch that inside the block."""
+        error = self.error or (self.turns[-1].error if self.turns else None)
+        if self.open or (self.stopped_by and error == "LimitExceeded"):
+            return None
+        return error
+
+    @property
+    def ending(self) -> str | None:
+        return self.failure or (self.stopped_by and f"stopped by {self.stopped_by}")
+
+    @property
     def ended_well(self) -> bool:
-        return not self.open and self.stopped_by is None and self.error is None
+        return not self.open and not self.ending

@@ -1,94 +1,95 @@
-"""A run's turns, tool calls, charges and inner runs in order, as the rows of a timeline."""
+"""A run's turns, tool calls, charges, stops and inner runs in order, as the rows of a timeline."""
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Literal
+from itertools import groupby
 
 from msgspec import Struct
 
-from ..engine.events import EXACT, INFERRED, OK, UNANSWERED
+from ..engine.events import EXACT, FAILED, INFERRED, UNANSWERED
 from .families import Family
-from .record import ChargeEntry, RunEntry, ToolEntry, TurnEntry
+from .record import RunEntry, TurnEntry
 
 
-class Step(Struct, kw_only=True):
+class Step(Struct):
+    kind: str
+    """`run`, `turn`, `tool`, `charge`, `stop`, or `gap` for steps that are left out."""
     depth: int
-    kind: Literal["run", "turn", "tool", "charge"]
-    number: int | None = None
-    name: str | None
     start: float
     """Unix time."""
+    name: str | None = None
     seconds: float | None = None
     usd: float | None = None
     remark: str | None = None
     problem: str | None = None
+    number: int | None = None
     turn: TurnEntry | None = None
 
     @property
     def title(self) -> str:
-        return self.kind if self.number is None else f"{self.kind} {self.number}"
+        return self.kind if self.number is None else f"turn {self.number}"
 
 
-def steps(family: Family) -> list[Step]:
+def steps(family: Family, most: int) -> list[Step]:
+    """Of more than `most`, the first and last stay, with the costliest, the slowest and those that went wrong."""
     ids, inside = {run.id for run in family}, defaultdict[str | None, list[RunEntry]](list)
     for run in family:
         inside[run.parent if run.parent in ids else None].append(run)
 
     def walk(run: RunEntry, depth: int) -> Iterator[Step]:
-        yield _run_step(run, depth)
-        parts: list[RunEntry | TurnEntry | ToolEntry | ChargeEntry]
-        parts, turns = [*run.tools, *run.turns, *run.charges, *inside[run.id]], 0
-        for part in sorted(parts, key=lambda part: part.start - run.start if isinstance(part, RunEntry) else part.at):
+        remark = "open" if run.open else None
+        yield Step("run", depth, run.start, run.agent, run.seconds, run.usd, remark, run.ending)
+        turns, parts = 0, list[Step | RunEntry]((*_own_steps(run, depth + 1), *inside[run.id]))
+        for part in sorted(parts, key=lambda part: part.start):
             if isinstance(part, RunEntry):
                 yield from walk(part, depth + 1)
-            elif isinstance(part, ToolEntry):
-                yield _tool_step(part, depth + 1, run.start)
-            elif isinstance(part, ChargeEntry):
-                yield Step(depth=depth + 1, kind="charge", name=part.what, start=run.start + part.at, usd=part.usd)
-            else:
-                turns += 1
-                yield _turn_step(part, turns, depth + 1, run.start)
+                continue
+            if part.number is not None:
+                part.number = turns + 1
+                turns += part.kind == "turn"
+            yield part
 
-    return [step for run in inside[None] for step in walk(run, 0)]
-
-
-def _run_step(run: RunEntry, depth: int) -> Step:
-    return Step(
-        depth=depth,
-        kind="run",
-        name=run.agent,
-        start=run.start,
-        seconds=run.seconds,
-        usd=run.usd,
-        remark="open" if run.open else None,
-        problem=f"stopped by {run.stopped_by}" if run.stopped_by else run.error,
-    )
+    every = [step for run in inside[None] for step in walk(run, 0)]
+    if len(every) <= most:
+        return every
+    places, few = range(len(every)), most // 5
+    kept = {*places[:few], *places[-few:]}
+    kept.update(heapq.nlargest(few, places, key=lambda n: every[n].usd or 0))
+    kept.update(heapq.nlargest(few // 2, places, key=lambda n: every[n].seconds or 0))
+    kept.update(heapq.nlargest(few // 2, places, key=lambda n: (every[n].kind == "stop", bool(every[n].problem))))
+    rows: list[Step] = []
+    for is_kept, group in groupby(places, kept.__contains__):
+        some = [every[n] for n in group]
+        rows += some if is_kept or len(some) == 1 else [_gap(some)]
+    return rows
 
 
-def _turn_step(turn: TurnEntry, number: int, depth: int, run_start: float) -> Step:
-    return Step(
-        depth=depth,
-        kind="turn",
-        number=number,
-        name=" + ".join(one.model for one in turn.served) or turn.model,
-        start=run_start + turn.at,
-        seconds=turn.seconds,
-        usd=turn.usd,
-        problem=turn.error,
-        turn=turn,
-    )
+def _own_steps(run: RunEntry, depth: int) -> Iterator[Step]:
+    """A turn's number is 0 until they are in order."""
+    for tool in run.tools:
+        step = Step("tool", depth, run.start + tool.at, tool.name, tool.seconds)
+        if tool.outcome == FAILED:
+            step.problem = "failed"
+        if tool.outcome == UNANSWERED:
+            step.remark = UNANSWERED
+        elif tool.timing not in (EXACT, INFERRED):
+            step.remark = tool.timing
+        yield step
+    for turn in run.turns:
+        name = " + ".join(one.model for one in turn.served) or turn.model
+        yield Step("turn", depth, run.start + turn.at, name, turn.seconds, turn.usd, None, turn.error, 0, turn)
+    for charge in run.charges:
+        yield Step("charge", depth, run.start + charge.at, charge.what, usd=charge.usd)
+    for stop in run.stops:
+        step = Step("stop", depth, run.start + stop.at, problem=f"by {stop.reason}")
+        if stop.refused:
+            step.number, step.problem = 0, f"refused by {stop.reason}"
+        yield step
 
 
-def _tool_step(tool: ToolEntry, depth: int, run_start: float) -> Step:
-    rough_timing = None if tool.timing in (EXACT, INFERRED) else tool.timing
-    return Step(
-        depth=depth,
-        kind="tool",
-        name=tool.name,
-        start=run_start + tool.at,
-        seconds=tool.seconds,
-        remark=UNANSWERED if tool.outcome == UNANSWERED else rough_timing,
-        problem=None if tool.outcome in (OK, UNANSWERED) else "failed",
-    )
+def _gap(some: list[Step]) -> Step:
+    usd = sum(step.usd or 0 for step in some if step.kind != "run")
+    return Step("gap", some[0].depth, some[0].start, usd=usd, remark=f"of {len(some):,} steps")

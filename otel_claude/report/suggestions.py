@@ -11,8 +11,8 @@ from .distribution import Distribution
 from .record import RunEntry
 
 HEADROOM = 2
-ENOUGH_RUNS = 100
-"""With fewer, P99 is just the largest."""
+FEWEST_RUNS = 20
+"""Fewer say too little of what the next will need."""
 _LOWEST = {"turns": 5, "tool_calls": 5, "context_tokens": 10_000, "seconds": 30, "usd": 0.01}
 _ROUND_NUMBERS = (1, 1.5, 2, 3, 4, 5, 6, 8, 10)
 
@@ -55,6 +55,8 @@ class Needs:
         """The busiest agent first."""
         found = []
         for agent, needs in self._by_agent.items():
+            if len(needs[0]) < FEWEST_RUNS:
+                continue
             p99 = {name: values.percentile(99) or 0 for name, values in zip(_LOWEST, needs, strict=True)}
             limits = {name: _round_up(max(_LOWEST[name], HEADROOM * need)) for name, need in p99.items()}
             found.append(Suggestion(agent, len(needs[0]), limits, p99))

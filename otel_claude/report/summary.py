@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import partial
 from math import inf
+from operator import is_
 
 from msgspec import Struct
 
@@ -38,11 +40,13 @@ class RunRow(Struct):
     open: bool
     stopped_by: str | None
     error: str | None
+    """What it failed with."""
 
 
 class Report(Struct, kw_only=True):
     runs: int
     open_runs: int
+    failed_runs: int
     turns: int
     tool_calls: int
     input_tokens: int
@@ -66,8 +70,10 @@ class Report(Struct, kw_only=True):
     models: list[Spend]
     tools: list[ToolRow]
     costliest: list[RunRow]
+    errors: dict[str, int]
     stops: dict[str, int]
-    """Runs, by what stopped them."""
+    """Runs, by what they failed with, and by what stopped them."""
+    failed: list[RunRow]
     stopped: list[RunRow]
     open: list[RunRow]
     findings: list[FindingRow]
@@ -76,14 +82,34 @@ class Report(Struct, kw_only=True):
     skipped: list[Damage]
 
 
+class RunList:
+    """Counts runs by their kind of ending, and keeps the costliest."""
+
+    def __init__(self, top: int) -> None:
+        self.counts, self._top, self._ranking = Counter[str](), top, Ranking[tuple[RunEntry, Family]](top)
+        self._leaders: dict[str, tuple[RunEntry, Family]] = {}
+
+    def add(self, run: RunEntry, family: Family, kind: str = "") -> None:
+        self.counts[kind] += 1
+        self._ranking.add(run.usd, (run, family))
+        if kind not in self._leaders or run.usd > self._leaders[kind][0].usd:
+            self._leaders[kind] = run, family
+
+    def best(self, most: int | None = None) -> list[Family]:
+        """Each with the runs inside it. Every kind has a place, however cheap its runs."""
+        leaders = [self._leaders[kind] for kind, _ in self.counts.most_common(self._top)]
+        distinct = list({run.id: (run, family) for run, family in leaders + self._ranking.best()}.values())
+        chosen = sorted(distinct[: self._top][:most], key=lambda one: -one[0].usd)
+        return [select(family, partial(is_, run)) for run, family in chosen]
+
+
 class Summary:
     def __init__(self, top: int, what_ifs: Sequence[WhatIf] = ()) -> None:
         self.top, self._what_ifs = top, what_ifs
         self.damage: list[Damage] = []
         self._spend, self._periods, self._findings = SpendTally(), PeriodTally(), FindingTally()
         self._tools, self._needs, self._run_costs = ToolTally(), Needs(), Distribution()
-        self._costliest, self._stopped, self._open = (Ranking[tuple[RunEntry, Family]](top) for _ in range(3))
-        self._stops, self._open_runs = Counter[str](), 0
+        self.costliest, self.failed, self.stopped, self.open = (RunList(top) for _ in range(4))
         self._first, self._last = inf, -inf
 
     def add(self, family: Family) -> None:
@@ -92,23 +118,18 @@ class Summary:
                 tally.add(run)
             for tool in run.tools:
                 self._tools.add(tool.name, tool.outcome, tool.timing, tool.seconds)
-            self._costliest.add(run.usd, (run, family))
+            self.costliest.add(run, family)
+            if failure := run.failure:
+                self.failed.add(run, family, failure)
             if run.stopped_by is not None:
-                self._stops[run.stopped_by] += 1
-                self._stopped.add(run.usd, (run, family))
+                self.stopped.add(run, family, run.stopped_by)
             if run.open:
-                self._open_runs += 1
-                self._open.add(run.usd, (run, family))
+                self.open.add(run, family)
             self._first, self._last = min(self._first, run.start), max(self._last, run.start)
         for tree in trees(family):
             self._run_costs.add(tree[0].usd)
         for what_if in self._what_ifs:
             what_if.add(family)
-
-    def listed_run(self, run_id: str) -> Family:
-        """A run that the report lists, with the runs inside it."""
-        listed = (one for ranking in (self._costliest, self._stopped, self._open) for one in ranking.best())
-        return select(next(family for run, family in listed if run.id == run_id), lambda run: run.id == run_id)
 
     def report(self) -> Report:
         spend, total = self._spend, self._spend.total()
@@ -116,7 +137,8 @@ class Summary:
         tools = self._tools.rows(sources)
         return Report(
             runs=total.runs,
-            open_runs=self._open_runs,
+            open_runs=self.open.counts.total(),
+            failed_runs=self.failed.counts.total(),
             turns=total.turns,
             tool_calls=sum(tool.calls for tool in tools),
             input_tokens=total.input_tokens,
@@ -137,10 +159,12 @@ class Summary:
             labels={label: ranked(spend.labels[label]) for label in sorted(spend.labels)},
             models=ranked(spend.models),
             tools=tools,
-            costliest=_rows(self._costliest),
-            stops=dict(self._stops.most_common()),
-            stopped=_rows(self._stopped),
-            open=_rows(self._open),
+            costliest=_rows(self.costliest),
+            errors=dict(self.failed.counts.most_common()),
+            stops=dict(self.stopped.counts.most_common()),
+            failed=_rows(self.failed),
+            stopped=_rows(self.stopped),
+            open=_rows(self.open),
             findings=self._findings.rows(),
             suggestions=self._needs.suggestions(),
             what_if=[what_if.result() for what_if in self._what_ifs],
@@ -148,7 +172,7 @@ class Summary:
         )
 
 
-def _rows(ranking: Ranking[tuple[RunEntry, Family]]) -> list[RunRow]:
+def _rows(runs: RunList) -> list[RunRow]:
     return [
         RunRow(
             id=run.id,
@@ -164,7 +188,7 @@ def _rows(ranking: Ranking[tuple[RunEntry, Family]]) -> list[RunRow]:
             usd=run.usd,
             open=run.open,
             stopped_by=run.stopped_by,
-            error=run.error,
+            error=run.failure,
         )
-        for run, _ in ranking.best()
+        for run, *_ in runs.best()
     ]

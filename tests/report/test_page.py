@@ -97,7 +97,7 @@ def test_the_page_has_the_totals_of_the_runs(opened, path):
     assert float(page.locator("#usd data").get_attribute("value")) == pytest.approx(fake.usd)
     assert words(page, "#usd, #runs") == [f"${fake.usd:.2f}", "3"]
     assert sum(amounts(page, "#sources td:nth-child(3)")) == pytest.approx(fake.usd, abs=0.05)
-    assert sum(map(float, tips(page, "#over-time .wide", r"\$(.*)"))) == pytest.approx(fake.usd, abs=0.02)
+    assert sum(map(float, tips(page, "#over-time", r"\$(.*)"))) == pytest.approx(fake.usd, abs=0.02)
     search, lookup = (row.split() for row in words(page, "#tools tr")[1:])
     assert (search[:3], lookup[:3]) == (["search", "9", "0.0%"], ["lookup", "9", "100.0%"])
     assert search[-1] == f"${sum(run.costs['tool:search'] for run in runs):.2f}"
@@ -128,6 +128,47 @@ def test_a_comparison_leads_the_page(opened, saved):
     page = opened(saved(before, after), "--compare", 1, 2)
     assert words(page, "#comparison h2, #usd") == ["$0.0135", "The cost of a run rose by 200.0%"]
     assert words(page, "#comparison tr")[1] == "search tool 1,000 to 4,000 tokens in a prompt +$0.0090 +200.0%"
+
+
+@pytest.mark.slow
+def test_failures_are_counted_listed_and_lead_a_comparison(opened, saved):
+    stop = {"reason": "turns", "at": 1, "refused": True, "text": "Stopped: the loop has made 1 turn."}
+    path = saved(
+        line("a", labels={"version": "1"}, turns=[turn()]),
+        line("b", labels={"version": "2"}, turns=[turn()], stopped_by="turns", stops=[stop]),
+        line("c", labels={"version": "2"}, error="KeyError"),
+    )
+    page = opened(path, "--compare", 1, 2)
+    assert words(page, "#comparison h2")[0].startswith("1 of 2 runs failed in version=2 (50.0%)")
+    assert words(page, "#failures, #failed .tag") == ["1", "KeyError"]
+    assert words(page, "#stopped .found, #stopped tr.stop") == [stop["text"], "turn 2 refused by turns"]
+
+
+@pytest.mark.slow
+def test_a_long_run_keeps_its_costliest_step_and_long_names_stay_apart(opened, saved):
+    names = [f"mcp__{'warehouse_' * 7}{ending}" for ending in ("read", "write")]
+    prompt = {f"tool:{name}": 100 for name in names}
+    turns = [profiled(prompt, at=n, price=1e-2 if n == 101 else 3e-5) for n in range(200)]
+    tools = [{"name": names[n % 2], "outcome": "error" if n == 70 else "ok", "at": n + 0.5} for n in range(200)]
+    page = opened(saved(line(turns=turns, tools=tools, seconds=200)))
+    rows = words(page, ".timeline tr")
+    assert len(rows) <= 120 and any(row.startswith("turn 102 ") for row in rows)
+    assert sum(amounts(page, "tr:is(.turn, .gap) td:last-child")) == pytest.approx(7 + 199 * 0.021)
+    assert words(page, "tr.failed") == [f"tool {names[0]} failed"]
+    assert {row.split()[1] for row in words(page, "tr.tool")} == set(names)
+    assert set(tips(page, "#costliest", "Turn 102 · (.*):")) == set(names)
+
+
+@pytest.mark.slow
+def test_a_bar_is_as_high_as_the_axis_says(opened, saved):
+    runs = [line(name, agent=name, turns=[turn(usd)]) for name, usd in (("a", 3), ("b", 1))]
+    page = opened(saved(*runs))
+    middles = page.locator("#over-time line").evaluate_all("all => all.map(one => one.getBBox().y)")
+    levels = dict(zip(page.locator("#over-time .level").all_text_contents(), middles, strict=True))
+    edges = page.locator("#over-time rect").evaluate_all(
+        "all => all.map(r => r.getBBox()).flatMap(b => [b.y + b.height, b.y])"
+    )
+    assert edges == pytest.approx([levels[usd] for usd in ("$0", "$3", "$3", "$4")], abs=0.1)
 
 
 def run_named(odd, id, turns=2, **more):

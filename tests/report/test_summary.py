@@ -52,7 +52,6 @@ def test_the_tables_show_it():
         r"search +2 +50.0% ",
         r"Stopped runs +1 by stalled_rounds",
         r"repeated_call +job_status +restock +1 ",
-        r"support +from 2 runs, too few to rely on\s+Limits\(turns=5, ",
     ):
         assert re.search(expected, text), expected
     assert "and 3 more" in invoke(FORMAT_1, "--top", 1).stdout
@@ -102,7 +101,7 @@ def test_it_does_not_load_the_sdk_or_the_pages_libraries():
     command = [sys.executable, "-X", "importtime", "-m", "otel_claude", "report", FORMAT_1]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "| otel_claude" in done.stderr
-    assert not re.search(r"\| +(anthropic|jinja2|pygal)\b", done.stderr)
+    assert not re.search(r"\| +(anthropic|jinja2)\b", done.stderr)
 
 
 def test_a_finding_is_ranked_by_cause_with_its_costliest_place_and_agent(saved):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -12,19 +11,20 @@ from markupsafe import Markup
 from ...formats.outline import ASSISTANT, OTHER, SYSTEM, TOOL_DEFINITIONS, TOOL_PREFIX, USER
 from ...profile.costs import FEES
 from ...report import causes
-from ...report.comparison import Comparison
+from ...report.comparison import FAILED_RUNS, Comparison
 from ...report.findings import subject
 from ...report.selection import Selection
-from ...report.suggestions import ENOUGH_RUNS, HEADROOM
-from ...report.summary import Report, RunRow, Summary
+from ...report.steps import steps
+from ...report.suggestions import HEADROOM
+from ...report.summary import Summary
+from ...report.tools import notable
+from ...telemetry.meter import label_text
 from .. import comparison_view, figures, report_view, terminal
 from . import charts
-from .colours import SourceColours
-from .runs import RunDetail, detail
 
-MOST_ROWS, MOST_RUNS = 100, 10
-"""In a table, and in a list of runs. With these, the page's size does not depend on the record's."""
-_LONGEST_TEXT = 240
+MOST_ROWS, MOST_RUNS, MOST_STEPS = 100, 10, 120
+"""In a table, a list of runs and a timeline. With these, the page's size does not depend on the record's."""
+_LONGEST_TEXT = 400
 _SOURCES = {
     SYSTEM: "System prompt",
     TOOL_DEFINITIONS: "Tool definitions",
@@ -39,41 +39,30 @@ _CAUSES = _SOURCES | {
     causes.MODEL: "Model",
     causes.OUTPUT: "Output",
     causes.AGENT_MIX: "Mix of agents",
+    FAILED_RUNS: "Failed runs",
 }
 
 
 def write(path: Path, summary: Summary, selection: Selection, comparison: Comparison | None = None) -> None:
-    html = _render(summary, selection, comparison)
-    try:
-        path.write_text(html, encoding="utf-8")
-    except OSError as error:
-        terminal.fail(f"cannot write to {path}: {error.strerror}")
-
-
-def _render(summary: Summary, selection: Selection, comparison: Comparison | None) -> str:
     report = summary.report()
-    colours = SourceColours(report.usd_by_source)
-
-    def details(rows: Sequence[RunRow]) -> list[RunDetail]:
-        return [detail(row, summary.listed_run(row.id), colours, _source_name) for row in rows[:MOST_RUNS]]
-
-    return (
+    html = (
         _environment()
         .get_template("page.html")
         .render(
+            summary=summary,
             report=report,
             top=min(summary.top, MOST_ROWS),
             scope=_scope(selection, comparison),
             comparison=comparison,
-            colours=colours,
-            over_time=charts.spend_over_time(report),
-            costliest=details(report.costliest),
-            stopped=details(report.stopped),
-            still_open=details(report.open),
-            tools_usd=_tools_usd(report),
+            colours=charts.source_colours(report.usd_by_source),
+            tools_usd=sum(usd for source, usd in report.usd_by_source.items() if source.startswith(TOOL_PREFIX)),
             made=datetime.now(UTC),
         )
     )
+    try:
+        path.write_text(html, encoding="utf-8")
+    except OSError as error:
+        terminal.fail(f"cannot write to {path}: {error.strerror}")
 
 
 def _environment() -> Environment:
@@ -95,17 +84,23 @@ def _environment() -> Environment:
         source_name=_source_name,
         cause_name=lambda cause: _CAUSES.get(cause) or _source_name(cause),
         subject=subject,
+        brief=label_text,
+        every=lambda family, field: [one for run in family for one in getattr(run, field)],
+        utc=lambda at: datetime.fromtimestamp(at, UTC),
         breakable=_breakable,
     )
     environment.globals.update(
         report_view=report_view,
         comparison_view=comparison_view,
         figures=figures,
+        charts=charts,
+        notable=notable,
+        steps=lambda family: steps(family, MOST_STEPS),
         time_range=_time_range,
         FEES=FEES,
         OTHER=OTHER,
         TOOL_PREFIX=TOOL_PREFIX,
-        ENOUGH_RUNS=ENOUGH_RUNS,
+        MOST_RUNS=MOST_RUNS,
         HEADROOM=HEADROOM,
     )
     return environment
@@ -120,7 +115,7 @@ def _as_text(value: object) -> object:
 
 def _breakable(name: str) -> Markup:
     """The long names of MCP tools wrap between their parts."""
-    return Markup("__<wbr>").join(str(_as_text(name)).split("__"))
+    return Markup("__<wbr>").join(terminal.escaped(label_text(name)).split("__"))
 
 
 def _time_range(first: datetime, last: datetime) -> str:
@@ -132,10 +127,6 @@ def _time_range(first: datetime, last: datetime) -> str:
 
 def _source_name(source: str) -> str:
     return _SOURCES.get(source) or source.removeprefix(TOOL_PREFIX)
-
-
-def _tools_usd(report: Report) -> float:
-    return sum(usd for source, usd in report.usd_by_source.items() if source.startswith(TOOL_PREFIX))
 
 
 def _scope(selection: Selection, comparison: Comparison | None) -> list[str]:
