@@ -224,6 +224,9 @@ class _Body:
     def close(self) -> None:
         self.raw.close()
 
+    async def aclose(self) -> None:
+        self.raw.close()
+
 
 class _StandIn:
     """Takes the place of a response. What an event stream is not known to use goes to the response itself."""

@@ -20,7 +20,7 @@ from ..formats.stream import BodyReader
 from ..hooks import Args, Function, Hook, Kwargs
 from . import responses, routed
 from .errors import status_type
-from .sender import InTurn, Sender, begin_turn, is_sending
+from .sender import InTurn, Sender, begin_turn, is_sending, watch_beneath_hooks
 from .wire import ENDINGS, SHARED_ENDINGS, WireCall, WireEndpoint, platform_of, recognise
 
 _KEYS = ("x-api-key", "api-key", "authorization")
@@ -51,7 +51,7 @@ def _send(original: Function, client: Any, args: Args, kwargs: Kwargs) -> Any:
     if not _may_be_claude(args, kwargs):
         return original(*args, **kwargs)
     request = args[0] if args else kwargs["request"]
-    sender = _begin(original, request, kwargs, is_async=False)
+    sender = _begin(original, client, request, kwargs, is_async=False)
     if sender is None:
         at = time.time_ns()
         return _overheard(request, original(*args, **kwargs), at, is_async=False)
@@ -66,13 +66,15 @@ def _send(original: Function, client: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _async_send(original: Function, client: Any, args: Args, kwargs: Kwargs) -> Any:
-    return async_metered(original, args, kwargs) if _may_be_claude(args, kwargs) else original(*args, **kwargs)
+    if not _may_be_claude(args, kwargs):
+        return original(*args, **kwargs)
+    return async_metered(original, args, kwargs, client)
 
 
-async def async_metered(original: Function, args: Args, kwargs: Kwargs) -> Any:
+async def async_metered(original: Function, args: Args, kwargs: Kwargs, client: Any = None) -> Any:
     """`original` works as `AsyncClient.send` does. The gateway, which has no httpx client, comes in here too."""
     request = args[0] if args else kwargs["request"]
-    sender = _begin(original, request, kwargs, is_async=True)
+    sender = _begin(original, client, request, kwargs, is_async=True)
     if sender is None:
         at = time.time_ns()
         return _overheard(request, await original(*args, **kwargs), at, is_async=True)
@@ -107,7 +109,7 @@ def is_passed_on() -> bool:
     return False
 
 
-def _begin(original: Function, request: Any, kwargs: Kwargs, is_async: bool) -> Sender | None:
+def _begin(original: Function, client: Any, request: Any, kwargs: Kwargs, is_async: bool) -> Sender | None:
     """Raises `LimitExceeded`."""
     call = recognise(_server(request.url), request.url.path, getattr(request, "_content", None))  # an upload has none
     if call is None:
@@ -121,14 +123,16 @@ def _begin(original: Function, request: Any, kwargs: Kwargs, is_async: bool) -> 
         is_stream=call.is_stream,
         can_change=bool(call.sent) and not _is_signed(headers),
         can_repeat=is_whole and not (call.limit_sets_thinking or "idempotency-key" in headers),
-        can_close=not is_async or turn.origin.event_loop is not None,
+        can_close=call.is_stream and responses.can_close(client, turn.endpoint, call.sent),
         ends_at_stop_reason=True,  # LiteLLM does
         timeout=request.extensions.get("timeout", {}).get("read"),
     )
     options = {name: value for name, value in kwargs.items() if name != "request"}
     if call.is_stream:  # so that we see it as it comes, even where the caller reads it whole
         options["stream"] = True
-    return HttpxSender(turn, call.body, delivery, call, request, partial(original, **options))
+        if client is not None:
+            watch_beneath_hooks(client, is_async)
+    return HttpxSender(turn, call.body, delivery, call, request, partial(original, **options), client)
 
 
 def _is_signed(headers: dict[str, str]) -> bool:
@@ -172,6 +176,7 @@ class HttpxSender(Sender):
     _call: WireCall
     _request: Any
     _send: Function
+    _client: Any = None
 
     def change(self, changes: Json) -> None:
         if self._call.spoils_thinking(changes):  # so the last turn is not asked for, and may end in a stop
@@ -186,7 +191,11 @@ class HttpxSender(Sender):
     def receive(self, attempt: Attempt, response: Any) -> Any:
         if not response.is_success:
             self.turn.error = status_type(response.status_code)  # httpx raises nothing for it
-        return responses.meter(attempt, response, self._call.api.read_body, self._reader)[0]
+        responses.meter(attempt, response, self._client, self._call.api.read_body, self._reader)
+        return response
+
+    def watch_early(self, attempt: Attempt, response: Any) -> None:
+        self.receive(attempt, response)
 
     def _reader(self, attempt: Attempt, media: str) -> BodyReader:
         api = self._call.api

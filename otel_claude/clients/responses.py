@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakSet
 
 from ..context.scope import note_stream
-from ..engine.attempt import Attempt
-from ..engine.inputs import BEDROCK
+from ..engine.attempt import Attempt, State
+from ..engine.inputs import ANTHROPIC, BEDROCK, Endpoint
 from ..engine.streams import ReplyWatch
+from ..formats.encoding import Json
 from ..formats.reply import Reply, read_body
 from ..formats.stream import BedrockReader, BodyReader, EventReader
 from .errors import is_gateways_timeout, status_type
@@ -17,6 +20,22 @@ from .tap import tap
 
 NewReader = Callable[[Attempt, str], BodyReader]
 """Given the response's media type."""
+
+_BILLS_ON = re.compile(r"openrouter|bedrock|vertex|anthropic\.claude|@", re.IGNORECASE).search
+"""In a relay's host or its name for a model: the platforms that go on billing a closed stream."""
+_cannot_close: WeakSet[Any] = WeakSet()
+"""The clients whose responses have shown that: their transport reads the body first, or hides that it uses HTTP/2."""
+
+
+def can_close(client: Any, endpoint: Endpoint, sent: Json) -> bool:
+    """Whether we can watch a stream of this httpx client, and stop its bill. httpx never resets one over HTTP/2."""
+    if endpoint.provider != ANTHROPIC or "provider" in sent or _BILLS_ON(f"{endpoint.server()[0]} {sent.get('model')}"):
+        return False
+    if client is None:
+        return True
+    transports = [client._transport, *client._mounts.values()]
+    may_use_http2 = any(getattr(getattr(transport, "_pool", None), "_http2", False) for transport in transports)
+    return not may_use_http2 and client not in _cannot_close
 
 
 def messages_reader(attempt: Attempt, media: str) -> BodyReader:
@@ -29,10 +48,13 @@ def messages_reader(attempt: Attempt, media: str) -> BodyReader:
 def meter(
     attempt: Attempt,
     response: Any,
+    client: Any,
     read: Callable[[bytes], Reply] = read_body,
     new_reader: NewReader = messages_reader,
-) -> tuple[Any, ReplyWatch | None]:
-    """The response to hand on, and the watch on its body if that has yet to be read."""
+) -> ReplyWatch | None:
+    """The watch on its body, if that has yet to be read."""
+    if attempt.watch is not None or attempt.state is not State.SENT:  # it was met beneath the hooks
+        return attempt.watch  # type: ignore[no-any-return]
     status = response.status_code
     if status < 500:  # an outage says nothing of the rate limits
         attempt.turn.heard(response.headers)
@@ -40,28 +62,27 @@ def meter(
         body = response.content if response.is_closed else None
         is_billed = is_gateways_timeout(status, body, response.headers.get("content-type", ""))
         (attempt.lose if is_billed else attempt.release)(status_type(status))
-        return response, None
+        return None
     if response.is_closed and not attempt.delivery.is_stream:
         reply = read(response.content)
         attempt.turn.error = reply.error
         attempt.settle(reply if reply.source else None, reply.error)
-        return response, None
+        return None
     reader, http = new_reader(attempt, response.headers.get("content-type", "")), _library_of(response)
-    if response.is_closed and not attempt.may_refuse_reply:  # a mock's, which comes whole
+    if attempt.delivery.can_close and (response.is_closed or response.extensions.get("http_version") == b"HTTP/2"):
+        attempt.cannot_close()
+        if client is not None:
+            _cannot_close.add(client)
+    if response.is_closed:
         watch = ReplyWatch(attempt, reader)
         watch.feed(response.content)
         watch.finish()
-        return response, None
-    if response.is_closed:  # it must still be able to raise
-        headers = [pair for pair in response.headers.multi_items() if pair[0] != "content-encoding"]
-        response = http.Response(
-            status, headers=headers, stream=http.ByteStream(response.content), request=response.request
-        )
+        return None
     watch = ReplyWatch(attempt, reader, decoder_for(response, http))
-    tap(response, http, watch, attempt.delivery.is_async, reads_ahead=attempt.growth is not None)
+    tap(response, http, watch, attempt.delivery.is_async)
     if attempt.hold is not None:
         note_stream(attempt.hold)
-    return response, watch
+    return watch
 
 
 def _library_of(response: object) -> Any:

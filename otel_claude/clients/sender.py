@@ -27,8 +27,8 @@ from ..sinks import spans
 from ..stop import LimitExceeded
 from .errors import error_type, may_be_billed
 
-is_sending: ContextVar[bool] = ContextVar("otel_claude.sending", default=False)
-"""True beneath a `Sender`. A hook lower down lets that request pass, so that the outermost meters it once."""
+is_sending: ContextVar[tuple[Sender, Attempt] | None] = ContextVar("otel_claude.sending", default=None)
+"""Set beneath a `Sender`. A hook lower down lets that request pass, so that the outermost meters it once."""
 
 
 def begin_turn(
@@ -93,6 +93,9 @@ class Sender(Struct, eq=False):
     def failed(self, error: BaseException) -> None:
         """Hears of an error that `transmit` raised."""
 
+    def watch_early(self, attempt: Attempt, response: Any) -> None:
+        """Meter a response of httpx before the client's own hooks see it. `receive` comes all the same."""
+
     def send(self) -> Any:
         attempt = Attempt(self.turn, self.delivery)
         while True:
@@ -140,17 +143,22 @@ class Sender(Struct, eq=False):
 
     def _received(self, attempt: Attempt, response: Any) -> Any:
         try:
-            response, raises_itself = self.receive(attempt, response), attempt.delivery.is_stream
+            response = self.receive(attempt, response)
         except Exception as error:
             report_fault("Metering a response", error)
             attempt.settle(None, None)  # it was paid for all the same
-            raises_itself = False
-        if attempt.refusal is not None and not raises_itself:
+        if attempt.refusal is not None:
             raise attempt.refusal
         return response
 
-    @contained
     def _failed(self, attempt: Attempt, error: BaseException) -> None:
+        refusal = attempt.refusal
+        if refusal is not None and refusal is not error and isinstance(error, Exception):
+            raise refusal from None  # a hook was reading the stream, and the client has taken it for a lost connection
+        self._give_up(attempt, error)
+
+    @contained
+    def _give_up(self, attempt: Attempt, error: BaseException) -> None:
         if attempt.state is not State.SENT:
             attempt.release(None)
             return
@@ -158,11 +166,31 @@ class Sender(Struct, eq=False):
         self.failed(error)
 
 
+def watch_beneath_hooks(client: Any, is_async: bool) -> None:
+    """A response hook of an httpx client may read the whole stream, so one of ours goes before it."""
+    hooks, ours = client.event_hooks["response"], _async_watch_early if is_async else _watch_early
+    if hooks and hooks[0] is not ours:
+        client.event_hooks["response"] = [ours, *(hook for hook in hooks if hook is not ours)]
+
+
+@contained
+def _watch_early(response: Any) -> None:
+    if (sending := is_sending.get()) is None or not response.is_success:
+        return
+    sender, attempt = sending
+    if attempt.delivery.is_stream and "event" in response.headers.get("content-type", ""):
+        sender.watch_early(attempt, response)
+
+
+async def _async_watch_early(response: Any) -> None:
+    _watch_early(response)
+
+
 class _Sending:
     def __init__(self, attempt: Attempt, sender: Sender) -> None:
         attempt.send(sender.change)
         span = spans.around_attempt(attempt.turn)
-        self._tokens = is_sending.set(True), None if span is None else tracing.attach(span)
+        self._tokens = is_sending.set((sender, attempt)), None if span is None else tracing.attach(span)
 
     def __enter__(self) -> None:
         pass

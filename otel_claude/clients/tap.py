@@ -6,32 +6,21 @@ promptly as without us.
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from functools import cache
 from typing import Any
 
 from .. import background
-from ..engine.streams import BodyWatch, ReplyWatch
+from ..engine.streams import BodyWatch
 from ..offload import finished
-from .connection import Connection
 from .errors import error_type
-from .read_ahead import AsyncReadAhead, ReadAhead
 
 
-def tap(response: Any, http: Any, watch: BodyWatch, is_async: bool, reads_ahead: bool = False) -> None:
+def tap(response: Any, http: Any, watch: BodyWatch, is_async: bool) -> None:
     """`http` is the module that the response is from."""
-    inner = response.stream
-    connection = Connection(response, inner)
-    response.stream = _stream_class(http, is_async)(inner, watch, connection)
-    if reads_ahead and isinstance(watch, ReplyWatch):
-        ahead: ReadAhead | AsyncReadAhead = (
-            AsyncReadAhead(_async_watched(inner, watch), inner, connection)
-            if is_async
-            else ReadAhead(_watched(inner, watch), inner, connection)
-        )
-        response.stream.ahead, watch.hang_up, watch.is_cut_off = ahead, ahead.hang_up, connection.is_closed
-        ahead.start()
+    response.stream = _stream_class(http, is_async)(response.stream, watch)
 
 
 def _watched(inner: Any, watch: BodyWatch) -> Generator[bytes, None, None]:
@@ -42,6 +31,8 @@ def _watched(inner: Any, watch: BodyWatch) -> Generator[bytes, None, None]:
             watch.resume()
     except BaseException as error:
         watch.end(error_type(error))
+        if error is watch.refusal:  # a caller that catches it may never close the response
+            inner.close()
         raise
     yield from watch.finish()
     watch.resume()
@@ -60,6 +51,9 @@ async def _async_watched(inner: Any, watch: BodyWatch) -> AsyncGenerator[bytes, 
             watch.resume()
     except BaseException as error:
         watch.end(error_type(error))
+        if error is watch.refusal:
+            await inner.aclose()
+            await _charge_written(watch)
         raise
     finally:
         if hasattr(chunks, "aclose"):
@@ -78,10 +72,8 @@ async def _charge_written(watch: BodyWatch) -> None:
 
 
 class _Tap:
-    ahead: Any = None
-
-    def __init__(self, inner: Any, watch: BodyWatch, connection: Connection | None = None) -> None:
-        self._inner, self._watch, self._connection = inner, watch, connection
+    def __init__(self, inner: Any, watch: BodyWatch) -> None:
+        self._inner, self._watch, self._loop = inner, watch, asyncio._get_running_loop()
 
     @property
     def elapsed(self) -> object:
@@ -89,65 +81,44 @@ class _Tap:
 
     def __del__(self) -> None:
         with contextlib.suppress(Exception):  # modules may be gone, at exit
-            if self._watch.is_ours and self.ahead is None:
-                self._hang_up()  # HTTP libraries leave a dropped response's connection open, and its bill running
-            self._watch.end(None)
+            if self._watch.is_ours:
+                self._watch.end(None)
+                self._close_dropped()
 
-    def _hang_up(self) -> None:
-        if self._connection is not None:
-            self._connection.shut_down()
+    def _close_dropped(self) -> None:
+        """HTTP libraries leave a dropped response's connection open, and its bill running."""
+        raise NotImplementedError
 
 
 class SyncTap(_Tap):
-    def _hang_up(self) -> None:
-        background.outside_collector(self._inner.close)
-
     def __iter__(self) -> Iterator[bytes]:
-        return _watched(self._inner, self._watch) if self.ahead is None else self._kept_chunks()
-
-    def _kept_chunks(self) -> Iterator[bytes]:
-        try:
-            yield from self.ahead.chunks()
-        except BaseException as error:
-            self._watch.end(error_type(error))
-            if self._watch.refusal is None or not isinstance(error, Exception):
-                raise
-        self._watch.resume()  # if we hung up, the reason takes the place of the broken connection
+        return _watched(self._inner, self._watch)
 
     def close(self) -> None:
         try:
-            if self.ahead is None:  # or else its thread does
-                self._inner.close()
+            self._inner.close()
         finally:
             self._watch.end(None)
+
+    def _close_dropped(self) -> None:
+        background.outside_collector(self._inner.close)
 
 
 class AsyncTap(_Tap):
     def __aiter__(self) -> AsyncIterator[bytes]:
-        return _async_watched(self._inner, self._watch) if self.ahead is None else self._kept_chunks()
-
-    async def _kept_chunks(self) -> AsyncIterator[bytes]:
-        chunks = self.ahead.chunks()
-        try:
-            async for chunk in chunks:
-                yield chunk
-        except BaseException as error:
-            self._watch.end(error_type(error))
-            if self._watch.refusal is None or not isinstance(error, Exception):
-                raise
-        finally:
-            await chunks.aclose()
-        self._watch.resume()
+        return _async_watched(self._inner, self._watch)
 
     async def aclose(self) -> None:
         try:
-            if self.ahead is None:
-                await self._inner.aclose()
+            await self._inner.aclose()
         finally:
             self._watch.end(None)
-        if self.ahead is not None:
-            await self.ahead.closed()
         await _charge_written(self._watch)
+
+    def _close_dropped(self) -> None:
+        inner, loop = self._inner, self._loop
+        if loop is not None and loop.is_running():
+            asyncio.run_coroutine_threadsafe(inner.aclose(), loop)
 
 
 @cache

@@ -21,9 +21,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from enum import IntEnum, auto
-from functools import partial
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -36,7 +36,6 @@ from ..formats.reply import Reply, ToolUse
 from ..formats.request import Request
 from ..ledger.admission import Admission, Refused
 from ..ledger.caps import Cap, cut_short
-from ..ledger.growth import Growth
 from ..ledger.history import Paid
 from ..ledger.holds import Hold, spend
 from ..ledger.sizing import Kind, Need, Plan
@@ -83,7 +82,8 @@ class Attempt(Struct, eq=False):
     admission: Admission | None = None
     plan: Plan | None = None
     hold: Hold | None = None
-    growth: Growth | None = None
+    watch: Any = None
+    """Its `ReplyWatch`, from the time that its body is being read."""
     dropped: Reply | None = None
     """A reply that reached its share. The client must ask again, and show its caller only the second."""
     refusal: LimitExceeded | None = None
@@ -177,9 +177,14 @@ class Attempt(Struct, eq=False):
         if changes:
             change(changes)
             self.request = replace(request, max_tokens=most)
-        if self.admission is not None and self.hold is not None:
+        if self.admission is not None:
             turn.waited += self.admission.waited
-            self.growth = Growth(self.hold, self.admission.need.quote, most) if self.hold.grows else None
+
+    def cannot_close(self) -> None:
+        """The response has shown that closing it would not stop its bill."""
+        self.delivery = replace(self.delivery, can_close=False)
+        if self.admission is not None and self.hold is not None and self.hold.firm is not None:
+            self.hold.resize(self.admission.need.quote.with_allowance(self.request.max_tokens), None)
 
     @contained
     def saw_tool_use(self, use: ToolUse) -> None:
@@ -252,7 +257,7 @@ class Attempt(Struct, eq=False):
         """What the next holds go by."""
         turn, setup = self.turn, self.turn.setup
         if reply.measured:
-            setup.recent_replies.note(turn.run.name, reply.usages[-1].output)
+            setup.estimator.note_length(turn.run.name, reply.usages[-1].output)
         if (account := holding.cache_account(turn, self.prompt)) is not None:
             setup.prefixes.note(account, self.request, self.prompt, reply, self.sent_at / 1e9)
 
@@ -264,7 +269,9 @@ class Attempt(Struct, eq=False):
 
     @property
     def may_refuse_reply(self) -> bool:
-        return self.turn.wraps_up is not None or self.growth is not None or bool(self.plan and self.plan.lowered_by)
+        if self.turn.wraps_up is not None:
+            return True
+        return self.plan is not None and (self.plan.kind is Kind.GROWING or self.plan.lowered_by is not None)
 
     @property
     def _needs_its_round(self) -> bool:
@@ -300,19 +307,10 @@ class Attempt(Struct, eq=False):
         """If this fails the hold stays, which is the safe side."""
         if self.admission is None or (hold := self.admission.hand_over()) is None:
             return
-        if (growing := self.growth.pending if self.growth else None) is None:
-            hold.settle(cost, paid)
+        hold.settle(cost, paid)
         if hold.ledger is None:
             return
         if self.delivery.is_async and hold.blocks:
-            self.written = in_background(partial(_write, hold, growing, cost, paid))
+            self.written = in_background(contained(hold.write))
         else:
-            _write(hold, growing, cost, paid)
-
-
-@contained
-def _write(hold: Hold, growing: Future[None] | None, cost: Amounts, paid: Paid | None) -> None:
-    if growing is not None:  # a hold that grew after it was settled would stay
-        wait([growing])
-        hold.settle(cost, paid)
-    hold.write()
+            hold.write()

@@ -55,7 +55,8 @@ class BatchHold(Struct, frozen=True):
     def lose(self) -> None:
         """It may have been created, and we cannot know its ID. So its hold is charged as an estimate."""
         lease = self.batch.lease
-        self.ledger.charge(lease.id, list(lease.claims), [lease.estimate] if lease.estimate else [])
+        claims = [replace(claim, estimated=claim.amount) for claim in lease.claims]
+        self.ledger.charge(lease.id, claims, [lease.estimate] if lease.estimate else [])
         self.ledger.write()
 
     def release(self) -> None:
@@ -98,26 +99,18 @@ def _hold(
             return paused(pause)
         with suppress(Outdated):
             rooms = list(map(Room, caps, accounts.look_up(caps, assumed)))
-            if full := [room for room in rooms if not room.cap.limit or needed[room.cap.unit] > _spare(room)]:
+            if full := [room for room in rooms if not room.cap.limit or needed[room.cap.unit] > room.free]:
                 return _refusal(accounts, full, needed)
-            lease = Lease(
-                ledger.new_id(False, for_batch=True), [_claim(room, needed, allowance) for room in rooms], guess
-            )
-            if ledger.hold(lease.id, lease.claims, accounts.strict, assumed, guess) is None:
+            lease = Lease(ledger.new_id(for_batch=True), [_claim(room, needed, allowance) for room in rooms], guess)
+            if ledger.hold(lease, accounts.strict, assumed) is None:
                 return BatchHold(ledger, Batch("", lease, labels, len(requests), guess.at))
-
-
-def _spare(room: Room) -> int:
-    """Like any new hold, it leaves open streams half of what is unspent to grow into."""
-    return room.free - (room.unspent // 2 if room.level.streams else 0)
 
 
 def _claim(room: Room, needed: Amounts, allowance: Amounts) -> Claim:
     """What its searches may cost is held as far as there is room, and refuses nothing."""
-    cap, spare = room.cap, _spare(room)
+    cap = room.cap
     assert isinstance(cap.account, Account)
-    amount = min(needed[cap.unit] + allowance[cap.unit], spare)
-    return Claim(cap.account, cap.limit, amount, room.level.spent + room.level.held + spare)
+    return Claim(cap.account, cap.limit, min(needed[cap.unit] + allowance[cap.unit], room.free))
 
 
 def _refusal(accounts: Accounts, full: Sequence[Room], needed: Amounts) -> Stop:

@@ -6,12 +6,13 @@ import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..faults import report_fault
-from ..formats.encoding import encode, text_tokens
+from ..formats.encoding import encode
 from ..formats.reply import Reply, read_reply
 from ..ledger.units import Amounts
 from ..pricing.cost import Bill, bill, bill_of_hold
-from ..pricing.estimates import TOKENS_A_SECOND, estimated_usages
-from .inputs import ANTHROPIC
+from ..pricing.estimates import estimated_usages, text_tokens
+from ..pricing.prefixes import cautious_size
+from .holding import cached_tokens
 
 if TYPE_CHECKING:
     from .attempt import Attempt
@@ -37,7 +38,9 @@ def price(attempt: Attempt, reply: Reply | None, output: Output | None) -> Bill:
             usages = reply.usages
             if not reply.measured:
                 tokens = _by_its_size(attempt, reply) if output is None else output.likely
-                usages = estimated_usages(reply, prompt, min(tokens, request.max_tokens))
+                cached = 0 if usages[-1].prompt else cached_tokens(attempt.turn, request, prompt, attempt.sent_at / 1e9)
+                size = cautious_size(prompt, cached)
+                usages = estimated_usages(reply, prompt, size, int(cached), min(tokens, request.max_tokens))
             return bill(attempt.turn.setup.prices, reply, usages, request, prompt.ttl, attempt.turn.endpoint)
     except Exception as error:
         report_fault("Pricing a reply", error)
@@ -55,15 +58,16 @@ def unseen(attempt: Attempt, paid: Bill, output: Output) -> Amounts:
 def lost_output(attempt: Attempt) -> Output:
     """Where no response came. An ordinary plain call may have been written to the end of its share."""
     is_ordinary = attempt.delivery.can_repeat and attempt.request.is_repeatable
+    if attempt.delivery.can_close:  # a stream begins as soon as the model does
+        return Output(0)
     return Output(after_hanging_up(attempt, _by_the_clock(attempt)), attempt.request.max_tokens if is_ordinary else 0)
 
 
 def after_hanging_up(attempt: Attempt, so_far: int) -> int:
-    """Only a stream from Anthropic stops there. Any other reply is billed whole."""
-    turn = attempt.turn
-    if attempt.delivery.is_stream and turn.endpoint.provider == ANTHROPIC:
+    """A reply that is not stopped by that is billed whole."""
+    if attempt.delivery.can_close:
         return so_far
-    return so_far + turn.setup.recent_replies.generous(turn.run.name)
+    return so_far + attempt.turn.setup.estimator.unseen_rest(attempt.turn.run.name)
 
 
 def _by_its_size(attempt: Attempt, reply: Reply) -> int:
@@ -72,4 +76,5 @@ def _by_its_size(attempt: Attempt, reply: Reply) -> int:
 
 
 def _by_the_clock(attempt: Attempt) -> int:
-    return int((time.time_ns() - attempt.sent_at) / 1e9 * TOKENS_A_SECOND) + 1
+    speed = attempt.turn.setup.estimator.writer(attempt.request.model).tokens_a_second
+    return int((time.time_ns() - attempt.sent_at) / 1e9 * speed) + 1

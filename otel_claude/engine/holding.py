@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
@@ -10,16 +11,22 @@ from ..formats.reply import Reply
 from ..formats.request import Request
 from ..ledger.admission import Admission, Applicant
 from ..ledger.labels import PROVIDER
-from ..ledger.sizing import SMALLEST_SHARE, Kind, Need
+from ..ledger.sizing import Kind, Need
 from ..ledger.units import Amounts
 from ..pricing.cost import quote
-from ..pricing.estimates import SHORTEST_GUESS
+from ..pricing.estimates import SHORTEST_EXPECTED, SHORTEST_GUESS
 from . import stops
 from .events import WARN
-from .inputs import ANTHROPIC, Delivery
+from .inputs import Delivery
 
 if TYPE_CHECKING:
     from .turn import Turn
+
+
+_FIRST_HOLD = 12_000
+"""The most that a stream begins with, since it can grow and chats must fit beside it. Also that of a new agent."""
+_FIRST_SHARE = 24_000
+"""The smallest share of an agent that has no history, since a repeat costs real money."""
 
 
 def cache_account(turn: Turn, prompt: Prompt) -> Hashable:
@@ -27,27 +34,32 @@ def cache_account(turn: Turn, prompt: Prompt) -> Hashable:
     return turn.endpoint.account() if prompt.ttl and prompt is turn.prompt and turn.wraps_up is None else None
 
 
+def cached_tokens(turn: Turn, request: Request, prompt: Prompt, sent_at: float) -> int:
+    account = cache_account(turn, prompt)
+    return 0 if account is None else turn.setup.prefixes.known(account, request, prompt, sent_at)
+
+
 def need(turn: Turn, request: Request, prompt: Prompt, delivery: Delivery, repeats: Reply | None) -> Need:
     setup, limits = turn.setup, turn.run.limits(turn.setup.limits)
-    account = cache_account(turn, prompt)
-    cached = 0 if account is None else setup.prefixes.known(account, request, prompt)
+    cached = cached_tokens(turn, request, prompt, time.time())
     price, most = quote(setup.prices, request, prompt, turn.endpoint, cached), request.max_tokens
+    if_lost = 0 if delivery.can_close else setup.estimator.unseen_rest(turn.run.name)
     if not delivery.can_change:
-        return Need(price, most, price.with_allowance(most), most, Kind.WORST_CASE, most, can_lower=False)
+        return Need(price, most, price.with_allowance(most), most, Kind.WORST_CASE, most, if_lost, can_lower=False)
     if limits.reply_tokens is not None and limits.on_limit != WARN:
         most = min(most, max(limits.reply_tokens, request.thinking_budget + 1))
-    recent = setup.recent_replies.longest(turn.run.name)  # with room for less, the reply would be paid for and cut
-    fewest, kind = min(most, max(request.fewest_tokens, min(recent, SHORTEST_GUESS))), Kind.WORST_CASE
+    recent = setup.estimator.longest(turn.run.name)  # with room for less, the reply would be paid for and cut
+    fewest, kind = min(most, max(request.fewest_tokens, min(recent or 0, SHORTEST_GUESS))), Kind.WORST_CASE
+    expected = max(SHORTEST_EXPECTED + request.thinking_budget, _FIRST_SHARE if recent is None else 2 * recent)
     if repeats is not None:  # asking again for no more than last time would only pay for the same cut
         fewest = min(most, repeats.usages[-1].output + fewest)
     elif setup.holds_worst_case:
         pass
-    elif delivery.is_stream and delivery.can_close and turn.endpoint.provider == ANTHROPIC:
-        kind = Kind.GROWING
+    elif delivery.can_close:
+        kind, expected = Kind.GROWING, min(expected, _FIRST_HOLD)
     elif not delivery.is_stream and delivery.can_repeat and request.is_repeatable:
         kind = Kind.SHARE
-    smallest_share = max(SMALLEST_SHARE + request.thinking_budget, 2 * recent)
-    return Need(price, most, price.with_allowance(most), fewest, kind, smallest_share, is_repeat=repeats is not None)
+    return Need(price, most, price.with_allowance(most), fewest, kind, expected, if_lost, is_repeat=repeats is not None)
 
 
 def admission(turn: Turn, model: str, need: Need, least: Amounts, delivery: Delivery) -> Admission | None:

@@ -29,6 +29,7 @@ class Origin(Struct, frozen=True):
     """That of the innermost block or tool. The engine only hands it on."""
     open_streams: tuple[Hold, ...] = ()
     event_loop: object = None
+    step: Any = None
 
 
 class Endpoint(Struct):
@@ -85,7 +86,7 @@ class Delivery(Struct, frozen=True):
     can_repeat: bool = False
     """Whether the client reads the reply whole, and may send the request again unseen by its caller."""
     can_close: bool = False
-    """Whether the client can read this stream ahead of its caller, and close it."""
+    """Whether it is a stream that we can watch, and whose bill stops when it is closed."""
     ends_at_stop_reason: bool = False
     """Whether the caller may ignore an error after a stream's stop reason, so that a refusal must come before it."""
     timeout: float | None = None

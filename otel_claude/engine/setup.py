@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
-from ..pricing.estimates import RecentReplies
+from ..pricing.estimates import Estimator
 from ..pricing.prefixes import CachedPrefixes
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     trace_id: Callable[[Turn], str | None]
     is_failure: FailureTest | None = None
     prefixes: CachedPrefixes = field(default_factory=CachedPrefixes)
-    recent_replies: RecentReplies = field(default_factory=RecentReplies)
+    estimator: Estimator = field(default_factory=Estimator)
     last_headers: dict[str, tuple[Mapping[str, str], float]] = {}
     """Those of the last response for each model, and when it came."""
 

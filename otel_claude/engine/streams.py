@@ -2,37 +2,52 @@
 
 A client feeds the watch each chunk, and passes on what comes back. The body ends at its last event, at an error, or
 when it is closed, cancelled or dropped. In all but the first case the usage never comes, and the charge is an estimate
-from what had arrived. If the hold is a growing one, the watch keeps it ahead of the reply, and hangs up if it cannot.
+from what had arrived.
+
+A stream is watched only by whoever reads it. If its hold is a growing one, the reader keeps that ahead of the reply,
+and gets `LimitExceeded` once the money is gone. The model does not wait for a slow reader, so the time that the reader
+spends elsewhere counts as output, until the bytes show otherwise.
 """
 
 from __future__ import annotations
 
 import threading
-import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from math import inf
+from time import monotonic
 
 from .. import background
 from ..faults import contained, report_fault
 from ..formats.reply import Reply
-from ..formats.stream import BodyReader, are_deltas
-from ..ledger.caps import outgrown
-from ..ledger.sizing import FIRST_STRETCH, SMALLEST_SHARE, Room
+from ..formats.stream import BodyReader, is_delta
+from ..ledger.caps import Cap
+from ..ledger.history import Paid
 from ..pricing.cost import Bill, Quote
-from ..pricing.estimates import FASTEST_TOKENS_A_SECOND, SHORTEST_GUESS, TOKENS_A_SECOND
+from ..pricing.estimates import SHORTEST_EXPECTED, Progress, Writer
 from ..runs.tracker import tracker
-from ..stop import LimitExceeded
+from ..stop import LimitExceeded, Stop
 from . import charging
 from .attempt import Attempt
 from .charging import NO_REPLY, Output
+from .failing import FAULT
 from .runs import STOPPED
 from .turn import Turn
 
-_RECOUNT_BYTES, _MOST_SET_ASIDE = 2048, 65_536
-"""Deltas are read after this many bytes: soon where a hold has to keep up, and otherwise only to save memory."""
+_LEAD = 2000
+"""The tokens by which a growing hold stays ahead."""
+_REVIEW_SECONDS = 0.25
+_FEWEST_SET_ASIDE, _MOST_SET_ASIDE = 256, 65_536
+"""Deltas are read after this many bytes of text: soon near a cap, and otherwise only to save memory."""
 _AROUND_A_DELTA = 80  # the fewest bytes of its event that are not text
-_SILENT_SECONDS = 1
 _BYTES_A_TOKEN_IN_EVENTS = 25
+_REAL_WAIT = 0.01
+"""A read that takes longer than this has waited for the model, so nothing had piled up."""
+_WAITING_DISPROVES = 10
+"""A busy machine also makes a read slow. So a second of waiting takes back only this many of the reader's absence."""
+_KEEPING_UP = 0.5
+"""A reader that waited for this much of the time has seen how fast the model writes."""
 
 
 class BodyWatch:
@@ -44,23 +59,23 @@ class BodyWatch:
 
     def __init__(self, turn: Turn) -> None:
         self.is_open = True
-        self._turn, self._lock = turn, threading.RLock()
+        self.turn, self._lock = turn, threading.RLock()
         turn.await_body()
         tracker.streams.add(self)
 
     @property
     def is_ours(self) -> bool:
         """Whether it has yet to end, and was not inherited through a fork."""
-        return self.is_open and self._turn.generation == tracker.generation
+        return self.is_open and self.turn.generation == tracker.generation
 
-    def feed(self, chunk: bytes) -> Sequence[bytes]:
+    def feed(self, chunk: bytes) -> Iterable[bytes]:
         """What to pass on now."""
         return (chunk,)
 
     def resume(self) -> None:
         """The reader is back for more. Raises `LimitExceeded` if that is what comes next."""
 
-    def finish(self) -> Sequence[bytes]:
+    def finish(self) -> Iterable[bytes]:
         """The bytes are at an end. Returns any that were held back."""
         self.end(None)
         return ()
@@ -78,7 +93,7 @@ class BodyWatch:
             if self in tracker.streams:
                 tracker.streams.discard(self)
                 try:
-                    self._turn.release(self._settle(error) or error)
+                    self.turn.release(self._settle(error) or error)
                 finally:
                     self.is_open = False  # last, so that another thread's `end` returns only once it is settled
 
@@ -88,173 +103,311 @@ class BodyWatch:
 
 class ReplyWatch(BodyWatch):
     """Where the reply may have to be refused, it lets through whole events only, so that the exception can take the
-    place of the last."""
-
-    hang_up: Callable[[], object] | None = None
-    """Breaks the connection, from any thread. The client sets it where it reads ahead."""
-    is_cut_off: Callable[[], bool] | None = None
-    """Whether the connection has gone, for a library that leaves its reader waiting then."""
+    place of the next."""
 
     def __init__(self, attempt: Attempt, reader: BodyReader, decode: Callable[[bytes], bytes] | None = None) -> None:
-        self._attempt, self._reader, self._decode = attempt, reader, decode
-        self._growth, self._is_careful = attempt.growth, attempt.may_refuse_reply or reader.stops_before_usage
+        self.attempt, self._reader, self._decode = attempt, reader, decode
+        self._hold = attempt.hold
+        self._passes_events = attempt.may_refuse_reply or reader.stops_before_usage
         self._withholds_stop = attempt.delivery.ends_at_stop_reason or reader.stops_before_usage
-        self._waits_on = attempt.hold if attempt.growth is None else None
-        self._partial = b""
+        self._ready: deque[bytes] = deque()
         self._withheld: list[bytes] = []
-        self._size = self._review_at = 0
-        self._is_skimming = False
+        self._is_skimming = self._is_catching_up = False
         self._is_readable = True
-        self._has_input = False
-        self._estimate: tuple[Reply | None, Output | None] | None = None
-        self._outgrown: Room | None = None
-        self._last_chunk_at = time.monotonic()
-        if self._waits_on is not None:
-            self._waits_on.unread_since = self._last_chunk_at
+        self._size = self._review_size = 0
+        self._stop: tuple[Stop, Cap | None] | None = None
+        self._charge: tuple[Reply | None, Output | None] | None = None
+
+        self._start: Reply = NO_REPLY
+        """The reply as it was once the API had counted its input."""
+        self._quote = attempt.admission.need.quote if attempt.admission else None
+        self._writer = attempt.turn.setup.estimator.writer(attempt.request.model)
+        self._progress = Progress()
+        self._is_thinking = reader.is_thinking
+
+        # The reader alone writes the first three, so that a plain delta needs no lock.
+        self.last_chunk_at = self._began_at = self._counted_at = self._review_at = monotonic()
+        self._asked_at: float | None = None
+        """Set while the reader waits for bytes."""
+        self._waited = self._waited_when_counted = 0.0
+        attempt.watch = self
+        if self._hold is not None:
+            self._hold.reader = self
         super().__init__(attempt.turn)
 
-    def feed(self, chunk: bytes) -> Sequence[bytes]:
-        self._size += len(chunk)
-        self._last_chunk_at = now = time.monotonic()
-        if self._waits_on is not None:
-            self._waits_on.unread_since = now
-        if self._is_skimming and are_deltas(chunk):
-            (deltas := self._reader.deltas).append(chunk)
-            if self._size - len(deltas) * _AROUND_A_DELTA > self._review_at:
-                self.review()
-            return (chunk,)
-        with self._lock:
-            passed = self._read_events(chunk) if self._is_careful else self._read(chunk)
-            self._is_skimming = self._reader.skimming and not (self._decode or self._partial or self.refusal)
-            if self._growth is not None or self._size > self._review_at:
-                self.review()
-            return passed
+    @property
+    def away_since(self) -> float | None:
+        """`None` while the reader is waiting for the model."""
+        return self.last_chunk_at if self._asked_at is None else None
 
     def resume(self) -> None:
-        if self._waits_on is not None:
-            self._waits_on.unread_since = None
+        now = monotonic()
+        if now > self._review_at:
+            self._check()
         if self.refusal is not None:
             raise self.refusal
+        self._asked_at = now
 
-    def finish(self) -> Sequence[bytes]:
+    def feed(self, chunk: bytes) -> Iterable[bytes]:
+        self.last_chunk_at = now = monotonic()
+        waited, self._asked_at = now - (self._asked_at or now), None
+        self._waited += waited
+        self._size += len(chunk)
+        if self._is_skimming and is_delta(chunk):
+            deltas = self._reader.deltas
+            deltas.append(chunk)
+            if self._size - len(deltas) * _AROUND_A_DELTA > self._review_size:
+                self._review_at = 0
+            return (chunk,)
+        with self._lock:
+            self._read(chunk)
+            if self._is_catching_up and waited > _REAL_WAIT:
+                self._count(has_caught_up=True)
+            if self._is_catching_up or self._size > self._review_size:
+                self._check()
+        return self._pass_on()
+
+    def finish(self) -> Iterable[bytes]:
         if self._size and not self._reader.has_begun:
             self._is_readable = False
         self.end(None)
-        return list(filter(None, (*self._withheld, self._partial))) if self.refusal is None else ()
+        if self.refusal is None:
+            self._ready += self._withheld
+            if self._passes_events and self._decode is None and self._reader.rest:
+                self._ready.append(bytes(self._reader.rest))
+        return self._ready
 
+    @contained
     def review(self) -> None:
-        """Read what was set aside, and keep the hold ahead of the reply."""
+        """A model that thinks sends nothing, so the upkeep thread counts for a reader that is waiting."""
         with self._lock:
-            if not self.is_open:
-                return
-            self._review_at = self._size + (_MOST_SET_ASIDE if self._growth is None else _RECOUNT_BYTES)
-            self._join_deltas()
-            if self._growth is None:
-                return
-            if time.monotonic() - self._last_chunk_at > _SILENT_SECONDS and self.is_cut_off and self.is_cut_off():
-                self._end_once("connection_error")
-                return
-            try:
-                self._correct_input()
-                written = self._written(FASTEST_TOKENS_A_SECOND, self._attempt.request.max_tokens)
-            except Exception as error:
-                report_fault("Counting a stream", error)
-                written = self._attempt.request.max_tokens
-            if not self._growth.keep_up(written):
-                self._outgrown = self._growth.in_the_way
-                self._end_once(None)
+            if self.is_open and self._is_thinking and self._asked_at is not None and not self._is_catching_up:
+                self._count()
+                self._rewrite_hold()
+
+    def close_at_next_event(self, stop: Stop, cap: Cap | None = None) -> None:
+        """From any thread. A stream that would go on being billed is left to finish."""
+        if self.attempt.delivery.can_close and self._stop is None:
+            self._stop, self._review_at = (stop, cap), 0
 
     @contained
     def estimate(self) -> Bill | None:
-        """What it will be charged, for a client that must know just before it closes the body. Safe in a finalizer."""
+        """What it would be charged if it ended now. Safe in a finalizer, and on any thread."""
         if not self.is_open or not self._lock.acquire(timeout=0.1):
             return None
         try:
-            self._estimate = self._so_far()
-            return charging.price(self._attempt, *self._estimate)
+            if self._asked_at is not None:
+                self._count()
+            return self._bill_so_far()
         finally:
             self._lock.release()
 
-    def _join_deltas(self) -> None:
+    @contained
+    def final_estimate(self) -> Bill | None:
+        """What it will be charged, for a client that must know just before it closes the body."""
+        if not self.is_open or not self._lock.acquire(timeout=0.1):
+            return None
         try:
-            self._reader.join_deltas()
-        except Exception as error:
-            self._is_readable = False
-            report_fault("Reading a stream", error)
+            self._charge = self._so_far()
+            return charging.price(self.attempt, *self._charge)
+        finally:
+            self._lock.release()
 
-    def _read(self, chunk: bytes) -> Sequence[bytes]:
+    def _read(self, chunk: bytes) -> None:
+        reader, by_events = self._reader, self._passes_events and self._decode is None
         try:
-            self._reader.feed(chunk if self._decode is None else self._decode(chunk))
+            frames = reader.split(chunk if self._decode is None else self._decode(chunk))
         except Exception as error:
-            self._is_readable = False
-            report_fault("Reading a stream", error)
-        if self._reader.ended:
-            self._end_once(None)  # before the caller sees the last event, so that the totals are right by then
-        return (chunk,) if self.refusal is None or not self._is_careful else ()
-
-    def _read_events(self, chunk: bytes) -> Sequence[bytes]:
-        frames, self._partial = ([chunk], b"") if self._decode else self._reader.frames(self._partial + chunk)
-        reader, passed = self._reader, []
+            self._failed(error)
+            frames, by_events = [], False
         for frame in frames:
-            self._withheld += self._read(frame)
-            is_ending = self._withholds_stop and reader.has_stop_reason and not reader.ended
-            if self.refusal is None and not is_ending:
-                passed += self._withheld
+            self._take(frame)
+            if by_events:
+                self._queue(frame)
+        if not self._passes_events:
+            self._ready.append(chunk)
+        elif not by_events:
+            self._queue(chunk)
+        self._is_skimming = reader.skimming and not (reader.rest or self._decode or self._withheld)
+
+    def _take(self, frame: bytes) -> None:
+        reader = self._reader
+        try:
+            reader.read(frame)
+            if self._start is NO_REPLY and reader.has_input:
+                self._correct_input()
+        except Exception as error:
+            self._failed(error)
+        if reader.is_thinking != self._is_thinking:
+            self._count()
+        if reader.ended:
+            self._end_once(None)  # before the caller sees the last event, so that the totals are right by then
+
+    def _queue(self, piece: bytes) -> None:
+        if self.refusal is None:
+            self._withheld.append(piece)
+            if not (self._withholds_stop and self._reader.has_stop_reason and self.is_open):
+                self._ready += self._withheld
                 self._withheld.clear()
-        return passed
+
+    def _pass_on(self) -> Iterator[bytes]:
+        """One event at a time, so that a slow reader comes back to us between them."""
+        while self._ready and not (self._is_catching_up and self.is_open):
+            yield self._ready.popleft()
+            if self._ready and monotonic() > self._review_at:
+                self._check()
+
+    def _failed(self, error: Exception) -> None:
+        self._is_readable = False
+        report_fault("Reading a stream", error)
 
     def _correct_input(self) -> None:
-        if not self._has_input and self._reader.has_begun and self._growth is not None:
-            self._has_input, reply = True, self._reader.reply()
-            if reply.usages[-1].prompt and not (reply.complete or self._attempt.request.fallbacks):
-                bare, more = (charging.price(self._attempt, reply, Output(tokens)) for tokens in (0, FIRST_STRETCH))
+        """The API has counted the input, and named its rates."""
+        self._start, self._review_size = self._reader.reply(), 0
+        if self._quote is not None and not (self._start.complete or self.attempt.request.fallbacks):
+            bare, more = (charging.price(self.attempt, self._start, Output(tokens)) for tokens in (0, _LEAD))
+            if more.output > bare.output:
                 each = (more.nano - bare.nano) / (more.output - bare.output)
-                self._growth.correct(Quote((bare.nano, bare.input), (each, 1)))
+                self._quote = Quote((bare.nano, bare.input), (each, 1), self._quote.allowance)
 
-    def _written(self, rate: int, most_unseen: int) -> int:
-        """Output tokens so far. Thinking may be hidden, and in a silence the model may be writing ahead of us."""
-        reader = self._reader
+    def _count(self, has_caught_up: bool = False) -> None:
+        """Bring the progress up to now. Silence counts only while the model thinks, or the reader is away."""
+        now, reader, progress, writer = monotonic(), self._reader, self._progress, self._writer
+        try:
+            reader.join_deltas()
+        except Exception as error:
+            self._failed(error)
+        asked_at = self._asked_at
+        if asked_at is None:
+            all_waited, absence = self._waited, now - max(self.last_chunk_at, self._counted_at)
+        else:
+            all_waited, absence = self._waited + now - asked_at, 0
+        waited = max(0, all_waited - self._waited_when_counted)
+        arrived = writer.tokens(reader.answer_tokens - progress.answer) / writer.tokens_a_second
+        unseen = max(0, progress.unseen_seconds + (now - self._counted_at - waited - absence) - arrived)
+        disproved = unseen if has_caught_up else min(unseen, waited * _WAITING_DISPROVES)
+        if self._is_thinking:
+            progress.thinking_seconds += waited + disproved
+        progress.answer, progress.thought = reader.answer_tokens, reader.thought_tokens
+        progress.unseen_seconds = unseen - disproved + absence
+        self._counted_at, self._waited_when_counted, self._is_thinking = now, all_waited, reader.is_thinking
+
+    def _written(self, writer: Writer, most_unseen: int) -> int:
+        most = self.attempt.request.max_tokens
         if not self._is_readable:
-            return self._attempt.request.max_tokens
-        if not reader.has_begun and self._size:
-            return self._size // _BYTES_A_TOKEN_IN_EVENTS
-        silence = 0 if reader.is_thinking or reader.ended else time.monotonic() - self._last_chunk_at
-        return int(reader.output_tokens(rate) + min(most_unseen, silence * rate))
+            return most
+        if self._size and not self._reader.has_begun:
+            return min(most, self._size // _BYTES_A_TOKEN_IN_EVENTS)
+        return min(most, self._progress.tokens(writer, most_unseen))
+
+    def _written_at_most(self) -> int:
+        return self._written(self._writer.for_a_cap(), self.attempt.request.max_tokens)
+
+    def _written_likely(self) -> int:
+        """The reply may have ended soon after its reader went away."""
+        longest = self.turn.setup.estimator.longest(self.turn.run.name) or 0
+        return self._written(self._writer, max(SHORTEST_EXPECTED, 2 * longest))
+
+    def _bill_so_far(self) -> Bill:
+        written = charging.after_hanging_up(self.attempt, self._written_likely())
+        return charging.price(self.attempt, self._start, Output(written))
+
+    def _check(self) -> None:
+        """In the reader: count what has come, and close the stream if the money is gone."""
+        with self._lock:
+            if not self.is_open:
+                self._review_at = inf
+                return
+            self._review_at, self._review_size = monotonic() + _REVIEW_SECONDS, self._size + _MOST_SET_ASIDE
+            self._count()
+            try:
+                self._keep_to_cap()
+            except Exception as error:
+                report_fault("Counting a stream", error, "it is closed unless it holds its worst case")
+                if self._hold is not None and self._hold.firm is not None:
+                    self._stop = FAULT, None
+            is_between_events = self._passes_events or not self._reader.rest
+            if self._stop and is_between_events and not (self._is_catching_up or self._reader.has_stop_reason):
+                self._end_once(STOPPED)
+
+    def _keep_to_cap(self) -> None:
+        hold, quote = self._hold, self._quote
+        if self._is_catching_up:
+            self._is_catching_up = self._is_skimming = False
+        if hold is None or quote is None or hold.firm is None:
+            self._rewrite_hold()
+            return
+        left, cap = hold.tokens_left(quote.amounts(self._written_at_most()), quote.each)
+        if left > 0 and self._stop is None:
+            self._rewrite_hold()
+            self._review_size = self._size + int(min(_LEAD * 2, max(_FEWEST_SET_ASIDE, left / 16)))
+        elif self._progress.unseen_seconds > _REAL_WAIT:
+            # The reply may have ended long ago. So no guess closes it: what has piled up is read first.
+            self._is_catching_up, self._is_skimming = True, False
+        elif cap is not None and left <= 0:
+            hold.close_streams(cap)
+
+    def _rewrite_hold(self) -> None:
+        hold, quote, attempt = self._hold, self._quote, self.attempt
+        if hold is None or quote is None:
+            return
+        if hold.firm is not None and attempt.plan is not None:
+            written, most = self._written_at_most(), attempt.request.max_tokens
+            covered = min(most, max(attempt.plan.held_tokens, written + _LEAD))
+            if covered == most and hold.would_fit(quote.amounts(most)):  # from here on it is never closed
+                hold.resize(quote.with_allowance(most), None)
+            else:
+                hold.resize(quote.with_allowance(covered), quote.amounts(written))
+        if hold.ledger is not None:
+            hold.rewrite_lease(Paid(self._bill_so_far(), 0, attempt.prompt.ttl))
 
     def _unshown_thinking(self) -> int:
         """A relay may show no sign of thinking but the wait for the first content."""
         began = self._reader.first_content_at
         if began is None or self._reader.has_thought:
             return 0
-        return int(max(0, began - self._attempt.sent_at) / 1e9 * TOKENS_A_SECOND)
+        return int(max(0, began - self.attempt.sent_at) / 1e9 * self._writer.tokens_a_second)
 
     def _so_far(self) -> tuple[Reply | None, Output | None]:
-        attempt, most = self._attempt, self._attempt.request.max_tokens
+        most = self.attempt.request.max_tokens
         try:
+            self._count()
             reply = self._reader.reply() if self._is_readable else None
             if reply is not None and reply.measured:
                 return reply, None
-            if self._outgrown is not None:  # others will grow into what this leaves, so it must be on the safe side
-                return reply, Output(self._written(FASTEST_TOKENS_A_SECOND, most))
-            likely = self._written(TOKENS_A_SECOND, SMALLEST_SHARE)
-            if reply is not None and reply.stop_reason:
-                return reply, Output(most if reply.stop_reason == "max_tokens" else likely + self._unshown_thinking())
-            unsure = max(self._written(FASTEST_TOKENS_A_SECOND, 0), SHORTEST_GUESS) if self._reader.has_thought else 0
-            return reply, Output(charging.after_hanging_up(attempt, likely), unsure)
+            if reply is not None and reply.stop_reason == "max_tokens":
+                return reply, Output(most)
+            if reply is not None and (reply.stop_reason or reply.error):  # the model has stopped writing
+                self._progress.unseen_seconds = 0
+                return reply, Output(self._written_likely() + self._unshown_thinking(), self._written_at_most())
+            likely = charging.after_hanging_up(self.attempt, self._written_likely())
+            return reply, Output(likely, self._written(self._writer.for_a_cap(), likely))
         except Exception as error:
             report_fault("Reading a stream", error)
             return None, Output(most)
 
     def _settle(self, error: str | None) -> str | None:
-        attempt, turn, ended = self._attempt, self._turn, self._reader.ended
-        if self.hang_up is not None and not ended:
-            contained(self.hang_up)()
-        self.hang_up, self._is_skimming = None, False
-        reply, output = self._estimate if self._estimate and not ended else self._so_far()
+        attempt, turn = self.attempt, self.turn
+        self._is_skimming = False
+        reply, output = self._charge if self._charge and not self._reader.ended else self._so_far()
         turn.first_content_at = turn.first_content_at or self._reader.first_content_at
-        error = STOPPED if self._outgrown else (reply and reply.error) or error
+        if reply is not None and reply.measured and attempt.delivery.is_stream:
+            self._learn(reply)
+        stop = self._stop if error == STOPPED else None
+        error = (reply and reply.error) or error
         attempt.settle(reply, error, output)
-        if (room := self._outgrown) is not None:
-            attempt.refuse_reply(outgrown(room.cap, room.level.spent), room.cap, reply or NO_REPLY)
+        if stop is not None:
+            attempt.refuse_reply(*stop, reply or NO_REPLY)
+            self._ready.clear()
+        attempt.watch = None
+        if self._hold is not None:
+            self._hold.reader = None
         self.refusal, self.written = attempt.refusal, attempt.written
         return error if self.refusal is None else STOPPED
+
+    @contained
+    def _learn(self, reply: Reply) -> None:
+        seconds = self.last_chunk_at - self._began_at
+        has_kept_up = self._waited > seconds * _KEEPING_UP
+        estimator = self.turn.setup.estimator
+        estimator.note_stream(self.attempt.request.model, reply, self._progress, seconds if has_kept_up else None)

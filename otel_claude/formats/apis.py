@@ -10,7 +10,7 @@ from typing import NamedTuple
 from . import chat, converse, responses
 from .encoding import Json, decode
 from .reply import Reply, ToolUse, read_body, read_reply
-from .stream import BedrockReader, BodyReader, EventReader, aws_frames
+from .stream import BedrockReader, BodyReader, EventReader
 
 OnToolUse = Callable[[ToolUse], object]
 
@@ -37,31 +37,22 @@ class WholeReader(BodyReader):
 
 
 class _TranslatingReader(EventReader):
-    def __init__(self, on_tool_use: OnToolUse) -> None:
-        super().__init__(on_tool_use)
-        self._unread = b""
-
-    def feed(self, chunk: bytes) -> None:
-        frames, self._unread = self.frames(self._unread + chunk)
-        for frame in frames:
-            for event in self._translate(frame):
-                self._take(event)
-                if event["type"] == "message_stop":  # the reply is whole, though it may name no model and no usage
-                    self.ended = self._complete = True
+    def read(self, frame: bytes) -> None:
+        for event in self._translate(frame):
+            self._take(event)
+            if event["type"] == "message_stop":  # the reply is whole, though it may name no model and no usage
+                self.ended = self._complete = True
 
     def _translate(self, frame: bytes) -> list[Json]:
         raise NotImplementedError
 
 
-class ConverseReader(_TranslatingReader):
+class ConverseReader(_TranslatingReader, BedrockReader):
     stops_before_usage = True
 
     def __init__(self, on_tool_use: OnToolUse) -> None:
         super().__init__(on_tool_use)
         self._stream = converse.Stream()
-
-    def frames(self, data: bytes) -> tuple[list[bytes], bytes]:
-        return aws_frames(data)
 
     def _translate(self, frame: bytes) -> list[Json]:
         headers_end = 12 + int.from_bytes(frame[4:8])

@@ -11,13 +11,14 @@ import time
 from collections.abc import Callable
 from itertools import pairwise
 
-from .encoding import Json, as_count, as_dict, as_list, as_text, decode, loads, text_tokens
+from ..pricing.estimates import text_tokens
+from .encoding import Json, as_count, as_dict, as_list, as_text, decode, loads
 from .reply import Reply, ToolUse, error_type, read_body, read_reply, read_tool_use
 
-are_deltas = re.compile(rb"(?:event: ?content_block_delta\ndata:[^\n]*+\n\n)++").fullmatch
-_EVENT_NAME = re.compile(rb"^event: ?(?!content_block_delta$| )(.*)$", re.MULTILINE)
+is_delta = re.compile(rb"event: ?content_block_delta\ndata:[^\n]*+\n\n").fullmatch
+_EVENT_NAME = re.compile(rb"^event: ?(.*)$", re.MULTILINE)
 _DATA = re.compile(rb"\ndata: ?(.*)")  # a literal start is found many times faster than ^
-_EVENT_END = re.compile(rb"\r\n\r\n|\n\n|\r\r")
+_EVENT_END = re.compile(rb"\n\r?\n|\r\r")
 _PLAIN_DELTAS = {
     block: (kind, key, re.compile(rb'_delta", ?"%b": ?"([^"\\]*+(?:\\.[^"\\]*+)*+)"' % key.encode()).findall)
     for block, kind, key in (
@@ -38,38 +39,41 @@ class BodyReader:
     """Whether the reply is whole, though the connection may still be open."""
     first_content_at: int | None = None
     skimming = False
-    """While so, a chunk that `are_deltas` may be appended to `deltas` in place of being fed, with no lock held."""
+    """While so, a chunk that `is_delta` may be appended to `deltas` in place of being read, with no lock held."""
     is_thinking = has_thought = False
     has_stop_reason = False
     stops_before_usage = False
     """Whether the event that callers take for the end comes before any usage."""
+    has_input = False
+    """Whether the API has said how large the prompt is."""
+    answer_tokens = thought_tokens = 0.0
+    """So far, by `text_tokens`."""
 
     def __init__(self) -> None:
         self._chunks: list[bytes] = []
         self.deltas: list[bytes] = []
+        self.rest = bytearray()
+        """The beginning of an event."""
 
     @property
     def has_begun(self) -> bool:
         """Whether what has come looks like a reply."""
         return bool(self._chunks and self.reply().source)
 
-    def feed(self, chunk: bytes) -> None:
-        self._chunks.append(chunk)
+    def split(self, chunk: bytes) -> list[bytes]:
+        """The events that this chunk completes, each of which is then to be `read`."""
+        return [chunk]
+
+    def read(self, frame: bytes) -> None:
+        self._chunks.append(frame)
+        self.answer_tokens += text_tokens(frame)
 
     def join_deltas(self) -> None:
         """Keep only the text of those that were set aside."""
 
-    def frames(self, data: bytes) -> tuple[list[bytes], bytes]:
-        """The whole events at the start of `data`, and the rest."""
-        return [data], b""
-
     def reply(self) -> Reply:
         """The reply so far."""
         return read_body(b"".join(self._chunks))
-
-    def output_tokens(self, thinking_rate: int) -> float:
-        """An estimate of those so far. Thinking may be hidden, so it counts by the clock, in tokens a second."""
-        return text_tokens(b"".join(self._chunks))
 
 
 class EventReader(BodyReader):
@@ -78,8 +82,6 @@ class EventReader(BodyReader):
     def __init__(self, on_tool_use: Callable[[ToolUse], object]) -> None:
         super().__init__()
         self._on_tool_use = on_tool_use
-        self._partial: list[bytes] = []
-        self._after_cr = False
         self._message: Json = {}
         self._usage: Json = {}
         self._blocks: list[Json] = []
@@ -87,8 +89,6 @@ class EventReader(BodyReader):
         self._open: set[object] = set()
         self._texts: dict[tuple[object, str], list[str]] = {}
         self._inputs: dict[object, list[str]] = {}
-        self._answer_tokens = self._thinking_tokens = self._thinking_seconds = 0.0
-        self._thinking_since = 0.0
         self._complete = False
         self._error: str | None = None
 
@@ -96,33 +96,24 @@ class EventReader(BodyReader):
     def has_begun(self) -> bool:
         return bool(self._message or self._blocks or self._error or self.first_content_at)
 
-    def output_tokens(self, thinking_rate: int) -> float:
-        self.join_deltas()
-        seconds = self._thinking_seconds + (time.monotonic() - self._thinking_since if self.is_thinking else 0)
-        return self._answer_tokens + max(self._thinking_tokens, seconds * thinking_rate)
+    def split(self, chunk: bytes) -> list[bytes]:
+        rest = self.rest
+        searched = max(0, len(rest) - 2)
+        rest += chunk
+        return _cut_at(rest, [match.end() for match in _EVENT_END.finditer(rest, searched)])
 
-    def feed(self, chunk: bytes) -> None:
-        if self._after_cr and chunk.startswith(b"\n"):
-            chunk, self._after_cr = chunk[1:], False
-        if not chunk or self.ended:
+    def read(self, frame: bytes) -> None:
+        if self.ended:
             return
-        self._after_cr = chunk.endswith(b"\r")
-        if b"\r" in chunk:
-            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        end = chunk.rfind(b"\n\n") + 2
-        if end == 1:
-            end = 1 if chunk.startswith(b"\n") and self._partial and self._partial[-1].endswith(b"\n") else 0
-        if end:
-            events = b"".join([*self._partial, chunk[:end]])
-            self._partial.clear()
-            self._read(events)
-        if end < len(chunk):
-            self._partial.append(chunk[end:])
-        self.skimming = not (self._partial or self._after_cr or self.ended or self.first_content_at is None)
-
-    def frames(self, data: bytes) -> tuple[list[bytes], bytes]:
-        ends = [0, *(match.end() for match in _EVENT_END.finditer(data))]
-        return [data[start:end] for start, end in pairwise(ends)], data[ends[-1] :]
+        if b"\r" in frame:
+            frame = frame.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        named = None if frame.startswith(b"event: content_block_delta\n") else _EVENT_NAME.search(frame)
+        if named is not None and named[1] != b"content_block_delta":
+            self._handle(named[1].decode("latin-1"), decode(b"\n".join(_data(frame))))
+        elif b"data:" in frame:
+            self.deltas.append(frame if frame.startswith(b"event") else b"\n" + frame)
+            self.first_content_at = self.first_content_at or time.time_ns()
+        self.skimming = not (self.ended or self.first_content_at is None)
 
     def reply(self) -> Reply:
         self.join_deltas()
@@ -131,24 +122,6 @@ class EventReader(BodyReader):
         self._fill_texts()
         content = self._blocks or as_list(self._message.get("content"))
         return read_reply({**self._message, "usage": self._usage, "content": content}, self._complete, self._error)
-
-    def _read(self, events: bytes) -> None:
-        done = 0
-        for match in _EVENT_NAME.finditer(events):
-            if match.start() < done:
-                continue
-            start = max(done, events.rfind(b"\n\n", 0, match.start()) + 1)
-            self._set_aside(events[done:start])
-            done = events.find(b"\n\n", match.end()) + 2
-            self._handle(match[1].decode("latin-1"), decode(b"\n".join(_data(events[start:done]))))
-            if self.ended:
-                return
-        self._set_aside(events[done:])
-
-    def _set_aside(self, deltas: bytes) -> None:
-        if b"data:" in deltas:
-            self.deltas.append(deltas + b"\n")
-            self.first_content_at = self.first_content_at or time.time_ns()
 
     def _take(self, event: Json) -> None:
         """An event that has been parsed already."""
@@ -173,6 +146,7 @@ class EventReader(BodyReader):
             message = as_dict(event.get("message"))
             self._message = {**message, **self._message}
             self._usage = {**as_dict(message.get("usage")), **self._usage}
+            self.has_input = any(as_count(self._usage.get(key)) for key in _INPUT_FIELDS)
             self._complete = self._complete or bool(message.get("stop_reason"))
         elif name == "message_delta":
             self._message.update({k: v for k, v in as_dict(event.get("delta")).items() if v is not None})
@@ -219,9 +193,7 @@ class EventReader(BodyReader):
         return self._by_index[index]
 
     def _note_thinking(self, is_thinking: bool) -> None:
-        now = time.monotonic()
-        self._thinking_seconds += now - self._thinking_since if self.is_thinking else 0
-        self.is_thinking, self.has_thought, self._thinking_since = is_thinking, self.has_thought or is_thinking, now
+        self.is_thinking, self.has_thought = is_thinking, self.has_thought or is_thinking
 
     def _fill_input(self, index: object) -> None:
         if text := "".join(self._inputs[index]):
@@ -258,7 +230,7 @@ class EventReader(BodyReader):
         block = self._by_index.get(index, {})
         if index in self._inputs:
             self._inputs[index].append(part := as_text(delta.get("partial_json")))
-            self._answer_tokens += text_tokens(part.encode(errors="replace"))
+            self.answer_tokens += text_tokens(part.encode(errors="replace"))
         elif kind in _TEXT_DELTAS:
             self._add_text(index, _TEXT_DELTAS[kind], as_text(delta.get(_TEXT_DELTAS[kind])))
         elif kind == "signature_delta":
@@ -270,36 +242,33 @@ class EventReader(BodyReader):
         self._texts.setdefault((index, key), []).append(text)
         tokens = text_tokens(text.encode(errors="replace"))
         if key == "thinking":
-            self._thinking_tokens += tokens
+            self.thought_tokens += tokens
         else:
-            self._answer_tokens += tokens
+            self.answer_tokens += tokens
 
 
 class BedrockReader(EventReader):
     """Reads AWS's binary frames, each of which carries one event as base64 inside JSON."""
 
-    def __init__(self, on_tool_use: Callable[[ToolUse], object]) -> None:
-        super().__init__(on_tool_use)
-        self._buffer = bytearray()
+    def split(self, chunk: bytes) -> list[bytes]:
+        rest, ends, end = self.rest, [], 0
+        rest += chunk
+        while len(rest) - end >= (size := max(16, int.from_bytes(rest[end : end + 4]))):
+            end += size
+            ends.append(end)
+        return _cut_at(rest, ends)
 
-    def feed(self, chunk: bytes) -> None:
-        self._buffer += chunk
-        if len(self._buffer) >= int.from_bytes(self._buffer[:4]):
-            frames, rest = self.frames(bytes(self._buffer))
-            self._buffer[:] = rest
-            for frame in frames:
-                self._take(_as_event(frame))
-
-    def frames(self, data: bytes) -> tuple[list[bytes], bytes]:
-        return aws_frames(data)
+    def read(self, frame: bytes) -> None:
+        self._take(_as_event(frame))
 
 
-def aws_frames(data: bytes) -> tuple[list[bytes], bytes]:
-    frames, start = [], 0
-    while len(data) - start >= (size := max(16, int.from_bytes(data[start : start + 4]))):
-        frames.append(data[start : start + size])
-        start += size
-    return frames, data[start:]
+def _cut_at(data: bytearray, ends: list[int]) -> list[bytes]:
+    """Takes the frames off the front."""
+    if not ends:
+        return []
+    whole = bytes(data[: ends[-1]])
+    del data[: ends[-1]]
+    return [whole[start:end] for start, end in pairwise([0, *ends])]
 
 
 def _as_event(frame: bytes) -> Json:

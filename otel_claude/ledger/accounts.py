@@ -17,7 +17,7 @@ from .controls import Pause, limit_names, stored_limit
 from .labels import Keys
 from .ledger import Ledger
 from .notices import Notice, Notices
-from .stores.base import REFUSED, Account, Claim, Controls, Level, Mark, Sums
+from .stores.base import REFUSED, Account, Claim, Controls, Lease, Level, Mark, Sums
 from .units import UNITS, USD
 from .webhook import Webhook
 
@@ -71,7 +71,9 @@ class Accounts:
     def look_up(self, caps: Sequence[Any], assumed: Controls) -> list[Level]:
         """A hold that cannot be granted is answered with the levels, in one step."""
         claims = [Claim(cap.account, cap.limit, 0, -1) for cap in caps]
-        return (self.ledger.hold(self.ledger.new_id(False), claims, self.strict, assumed) or []) if claims else []
+        if not claims:
+            return []
+        return self.ledger.hold(Lease(self.ledger.new_id(), claims), self.strict, assumed) or []
 
     def note_refusal(self, stop: Stop, cap: Cap | None) -> None:
         """It counts only if a budget had no room. No I/O: the ledger's `write` does that."""

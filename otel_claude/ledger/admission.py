@@ -26,7 +26,7 @@ from .holds import Hold, level_of, open_holds
 from .labels import Keys
 from .line import Waiter, line
 from .sizing import Kind, Need, Plan, Room
-from .stores.base import Controls, Level, Outdated, StoreError
+from .stores.base import Controls, Level, Outdated, StoreError, Sums
 from .units import fits
 
 if TYPE_CHECKING:
@@ -93,9 +93,7 @@ class Admission(Struct, eq=False):
     def hold_nothing(self) -> None:
         """Nothing can refuse this hold, and the store hears only of its charge."""
         keys, accounts = self._applicant.keys, self._accounts
-        self.hold = self._new_hold(
-            [*self._applicant.run_caps, *(accounts.terms(keys, None).caps if accounts else ())], False
-        )
+        self.hold = self._new_hold([*self._applicant.run_caps, *(accounts.terms(keys, None).caps if accounts else ())])
         open_holds.add(self.hold)
         self._unsettled.append(self.hold)
         self._leave()
@@ -183,36 +181,45 @@ class Admission(Struct, eq=False):
             plan = sizing.plan(need, rooms)
         if self._may_hurry(rooms) and plan.in_the_way(rooms) is not None:
             beside = [Room(room.cap, room.level, room.level.held) for room in rooms]
-            if not any(room.level.streams for room in rooms) and _too_tight(beside, least) is None:
+            if _too_tight(beside, least) is None:
                 sooner = sizing.plan(need, beside)
                 plan = sooner if sooner.max_tokens >= _HURRY_SHARE * plan.max_tokens else plan
         return plan
 
     def _may_hurry(self, rooms: list[Room]) -> bool:
-        """A repeat is known to be long, and has been paid for once, so it waits out the calls of its own process."""
+        """It takes nothing that this process's streams may grow into.
+
+        A repeat is known to be long, and has been paid for once, so it waits out all the calls of its own process.
+        """
         if self.waited <= _HURRY_SECONDS:
+            return False
+        if any(hold.firm is not None and hold.is_on(room.cap) for hold in list(open_holds) for room in rooms):
             return False
         return not self.need.is_repeat or any(room.level.held > self._known_level(room.cap).held for room in rooms)
 
     def _batched(self, cap: Any) -> int:
         return self._accounts.ledger.own_level(cap.account).batched if self._accounts and cap.run is None else 0
 
-    def _new_hold(self, caps: Sequence[Cap], grows: bool) -> Hold:
+    def _new_hold(self, caps: Sequence[Cap]) -> Hold:
         applicant, ledger = self._applicant, self._accounts.ledger if self._accounts else None
-        hold = Hold(
-            applicant.run_caps,
-            caps[len(applicant.run_caps) :],
-            ledger,
-            grows,
-            applicant.event_loop if applicant.is_async else None,
-        )
+        event_loop = applicant.event_loop if applicant.is_async else None
+        hold = Hold(applicant.run_caps, caps[len(applicant.run_caps) :], ledger, event_loop)
         if ledger is not None:
-            hold.labels, hold.model = history.members(applicant.keys), applicant.model
+            hold.labels = history.members(applicant.keys)
         return hold
 
     def _take(self, plan: Plan, caps: Sequence[Cap]) -> list[Level] | None:
-        hold, strict = self._new_hold(caps, plan.kind is Kind.GROWING), bool(self._accounts and self._accounts.strict)
-        levels = hold.take(plan.amounts, plan.ceilings, strict, self._assumed)
+        hold, quote = self._new_hold(caps), self.need.quote
+        hold.amounts = plan.amounts
+        if plan.kind is Kind.GROWING:
+            hold.firm = quote.amounts(0)
+
+        def if_lost() -> tuple[str, Sums]:
+            output = min(plan.max_tokens, self.need.if_lost)
+            nano, tokens = quote.amounts(output)
+            return self._applicant.model, Sums(nano, nano, 1, input=tokens - output, output=output)
+
+        levels = hold.take(plan.ceilings, if_lost, bool(self._accounts and self._accounts.strict), self._assumed)
         if levels is None:
             self.hold, self.plan = hold, plan
             self._unsettled.append(hold)
@@ -223,18 +230,16 @@ class Admission(Struct, eq=False):
         if cap.run is not None:
             return level_of(cap.account)
         assert self._accounts is not None
-        known = self._accounts.ledger.local_level(cap.account)
-        return Level(known.spent, known.held, streams=1)  # another process may have one open
+        return self._accounts.ledger.local_level(cap.account)
 
     def _look_up(self, budgets: Sequence[Cap]) -> list[Room]:
         assert self._accounts is not None
         return list(map(Room, budgets, self._accounts.look_up(budgets, self._assumed)))
 
     def _is_behind_us(self, hold: Hold) -> bool:
-        """A growing stream is read ahead, so it ends whether or not its reader comes back."""
         applicant = self._applicant
         is_blocked = not applicant.is_async and hold.event_loop is not None and hold.event_loop is applicant.event_loop
-        return is_blocked or (not hold.grows and hold in applicant.open_streams)
+        return is_blocked or hold in applicant.open_streams
 
     def _waiter(self) -> Waiter:
         self.waiter = self.waiter or Waiter((self._applicant.run.started_at, next(_tickets)))
@@ -251,12 +256,13 @@ class Admission(Struct, eq=False):
 
 
 def _is_abandoned(hold: Hold) -> bool:
-    since = hold.unread_since
+    reader = hold.reader
+    since = None if reader is None else reader.away_since
     return since is not None and time.monotonic() - since > UNREAD_SECONDS
 
 
 def _held_on(cap: Cap, holds: Sequence[Hold]) -> int:
-    return sum(hold.amounts[cap.unit] for hold in holds if any(one.account == cap.account for one in hold.caps))
+    return sum(hold.amounts[cap.unit] for hold in holds if hold.is_on(cap))
 
 
 def _too_tight(rooms: Sequence[Room], least: tuple[int, int]) -> Room | None:

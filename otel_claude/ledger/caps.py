@@ -23,7 +23,8 @@ class Sum(Struct, eq=False, gc=False):
     unseen: int = 0
     """Counts against the cap, and is no part of the run's cost: what may have been billed out of our sight."""
     held: int = 0
-    streams: int = 0
+    unused: int = 0
+    """The part of `held` that streams which can be closed have yet to use."""
 
     @property
     def used(self) -> int:
@@ -87,7 +88,7 @@ def cut_short(cap: Cap, spent: int, max_tokens: int, by_other_holds: bool) -> St
 
 
 def outgrown(cap: Cap, spent: int) -> Stop:
-    what = f"{_standing(cap, spent)}, and calls in flight hold the rest, so this stream was closed"
+    what = f"{_standing(cap, spent)}, and calls in flight have taken the rest, so this stream was closed"
     return _stop_of_reply(cap, spent, f"{what}; what came is in .reply")
 
 

@@ -6,6 +6,8 @@ have added, so a call waits for at most the write in progress and its own. If th
 While the store is down, holds are judged against the last level seen plus this process's own holds and debts. When
 it is back, the debts are written and the open holds put there, before any new hold is asked for.
 
+A stream rewrites its lease in memory as it goes, and those leases are sent together, off the readers' way.
+
 `_lock` is the only lock. It is never held during I/O or a callback.
 """
 
@@ -13,6 +15,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 import os
 import threading
 import time
@@ -21,7 +24,8 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from ..faults import log
+from ..faults import contained, log
+from ..offload import in_background
 from . import backlog, batches
 from .controls import KnownControls, Pauses
 from .local import LocalAccounts
@@ -29,7 +33,6 @@ from .outbox import MOST_AT_ONCE, Outbox
 from .stores import open_store
 from .stores.base import (
     BATCH,
-    GROWING,
     Account,
     Claim,
     Controls,
@@ -46,6 +49,7 @@ from .zones import Zones
 LEASE_SECONDS = 60.0
 _RENEWALS_A_LEASE = 4
 _CHECK_SECONDS = 600
+_BETWEEN_SENDINGS = 0.02
 _LONGEST_TURN_SECONDS = 6  # a signal handler may have interrupted the writer on its own thread
 
 unsettled: set[Ledger] = set()
@@ -84,6 +88,9 @@ class Ledger:
         self._outbox = Outbox()
         self._unsent: set[str] = set()
         """The open holds that the store has never been told of."""
+        self._rewritten: set[str] = set()
+        """Those that have changed since it was."""
+        self._send_at = 0.0
         self._renew_at = time.monotonic() + LEASE_SECONDS / _RENEWALS_A_LEASE
         self._check_at = time.monotonic() + _CHECK_SECONDS
 
@@ -109,44 +116,65 @@ class Ledger:
             except StoreError as error:
                 self._went_down(error)
 
-    def new_id(self, grows: bool, *, for_batch: bool = False) -> str:
-        return f"{GROWING if grows else BATCH if for_batch else ''}{self._writer}.{next(self._ids)}"
+    def new_id(self, *, for_batch: bool = False) -> str:
+        return f"{BATCH if for_batch else ''}{self._writer}.{next(self._ids)}"
 
-    def hold(
-        self,
-        hold: str,
-        claims: Sequence[Claim],
-        strict: bool,
-        assumed: Controls | None = None,
-        estimate: Entry | None = None,
-    ) -> list[Level] | None:
+    def hold(self, lease: Lease, strict: bool, assumed: Controls) -> list[Level] | None:
         """`None` if it is granted; else the levels without this hold, as `local_level` counts batches.
 
-        An open hold is set to the new amounts, on the same accounts. Less is always granted, and a refusal leaves
-        what it had. With `strict`, an outage raises `StoreError`. If a control is no longer as `assumed`, it raises
-        `Outdated`, and `controls` knows better by then.
+        With `strict`, an outage raises `StoreError`. If a control is no longer as `assumed`, it raises `Outdated`, and
+        `controls` knows better by then.
         """
-        lease, was_open, may_be_stored = Lease(hold, claims, estimate), hold in self._local.holds, False
+        may_be_stored = False
         if self.down and strict:
             self.recover()
         if not self.down:
             try:
-                return self._hold_in_store(lease, was_open, assumed or {})
+                return self._hold_in_store(lease, assumed)
             except StoreError as error:
                 self._went_down(error)
                 may_be_stored = True  # only the reply may have been lost
         with self._lock:
             self._renew_at = 0
-            levels = self._hold_alone(lease, was_open, may_grow=not strict)
+            levels = [self.local_level(claim.account) for claim in lease.claims]
+            pairs = zip(levels, lease.claims, strict=True)
+            if not strict and all(level.spent + level.held + claim.amount <= claim.most for level, claim in pairs):
+                unsettled.add(self)
+                self._local.open(lease)
+                self.changes += 1
+                if not may_be_stored:
+                    self._unsent.add(lease.id)
+                return None
             if may_be_stored:
-                self._unsent.discard(hold)
-                if hold not in self._local.holds:
-                    self._release(lease)
-            elif levels is None and not was_open:
-                self._unsent.add(hold)
-        if levels is not None and strict:
+                unsettled.add(self)
+                self._outbox.add(lease.id, [Claim(claim.account, claim.limit, 0) for claim in lease.claims])
+        if strict:
             raise StoreError("the store is down")
         return levels
+
+    def rewrite(self, lease: Lease, is_urgent: bool) -> None:
+        """Change an open hold, whether or not it fits. It is sent on the next tick, or if urgent, by another thread."""
+        with self._lock:
+            if lease.id not in self._local.holds:
+                return
+            self._local.open(lease)
+            self._rewritten.add(lease.id)
+            self.changes += 1
+            if not is_urgent or self.down or time.monotonic() < self._send_at:
+                return
+            self._send_at = math.inf
+        in_background(self._send_soon)
+
+    def committed(self, account: Account) -> int:
+        """What is spent, what streams have used, and the whole of every other hold. It never waits.
+
+        Other processes' holds count only once not all fit. Until then no stream need close, as each is within its own.
+        """
+        with self._lock:
+            return self._local.committed(account, self._outbox.owed.get(account, 0))
+
+    def is_overbooked(self, account: Account) -> bool:
+        return account in self._local.overbooked
 
     def charge(self, hold: str, claims: list[Claim], entries: Sequence[Entry] = ()) -> None:
         """Queue a hold's real cost, or with an empty ID, a cost that had no hold. No I/O: `write` does that."""
@@ -208,6 +236,7 @@ class Ledger:
     def read(self, account: Account) -> Level:
         self.recover()
         self.write()
+        self._send_rewritten()
         if not self.down:
             try:
                 level = self.store.read(account)
@@ -248,7 +277,8 @@ class Ledger:
         with self._lock:
             if self.idle:
                 unsettled.discard(self)
-        self._in_turn(self._renew, lambda: not self.down and time.monotonic() > self._renew_at)
+        self._send_rewritten()
+        self._in_turn(self._renew_all, lambda: not self.down and time.monotonic() > self._renew_at)
         if not self.down and time.monotonic() > self._check_at:
             try:
                 self._check()
@@ -265,7 +295,7 @@ class Ledger:
         if owed.charges or owed.created or owed.read:
             backlog.save(self.url, self._writer, owed)
 
-    def _hold_in_store(self, lease: Lease, was_open: bool, assumed: Controls) -> list[Level] | None:
+    def _hold_in_store(self, lease: Lease, assumed: Controls) -> list[Level] | None:
         try:
             granted, levels = self.store.hold(lease, LEASE_SECONDS, assumed)
         except Outdated as outdated:
@@ -273,36 +303,10 @@ class Ledger:
             raise
         with self._lock:
             self._see(lease.claims, levels, is_whole=not granted)
-            self._unsent.discard(lease.id)
-            if was_open and lease.id not in self._local.holds:  # it was charged meanwhile
-                self._release(lease)
-            elif granted:
+            if granted:
                 unsettled.add(self)
                 self._local.open(lease)
         return None if granted else list(map(_batches_as_spent, levels))
-
-    def _hold_alone(self, lease: Lease, was_open: bool, may_grow: bool) -> list[Level] | None:
-        before = self._local.holds.get(lease.id)
-        if was_open and before is None:  # it was charged meanwhile
-            return None
-        had = {claim.account: claim.amount for claim in before.claims} if before else {}
-        own_streams = int(was_open and lease.id.startswith(GROWING))
-        levels, is_granted = [], may_grow or was_open
-        for claim in lease.claims:
-            at, own = self.local_level(claim.account), had.get(claim.account, 0)
-            levels.append(replace(at, held=at.held - own, streams=at.streams - own_streams))
-            if not was_open or claim.amount > own:
-                is_granted = is_granted and may_grow and at.spent + at.held - own + claim.amount <= claim.most
-        if not is_granted:
-            return levels
-        unsettled.add(self)
-        self._local.open(lease)
-        self.changes += 1
-        return None
-
-    def _release(self, lease: Lease) -> None:
-        unsettled.add(self)
-        self._outbox.add(lease.id, [Claim(claim.account, claim.limit, 0) for claim in lease.claims])
 
     def _in_turn(self, work: Callable[[], None], is_needed: Callable[[], bool]) -> bool:
         """Do `work` as the one writer, unless the need passes or the store fails first. True if it was done."""
@@ -372,14 +376,39 @@ class Ledger:
         for mark in itertools.compress(marks, firsts):
             self.on_first_mark(mark)
 
-    def _renew(self) -> None:
+    @contained
+    def _send_soon(self) -> None:
+        try:
+            self._send_rewritten()
+        finally:
+            self._send_at = time.monotonic() + _BETWEEN_SENDINGS
+
+    def _send_rewritten(self) -> None:
+        self._in_turn(lambda: self._renew(self._rewritten), lambda: not self.down and bool(self._rewritten))
+
+    def _renew_all(self) -> None:
+        self._renew_at = time.monotonic() + LEASE_SECONDS / _RENEWALS_A_LEASE
+        self._renew(self._local.holds)
+
+    def _renew(self, ids: Iterable[str]) -> None:
         """In the writer's turn, so that it cannot bring back a hold that has been settled."""
         with self._lock:
-            self._renew_at = time.monotonic() + LEASE_SECONDS / _RENEWALS_A_LEASE
-            leases = list(self._local.holds.values())
-            self._unsent.clear()
-        if leases:
-            self.store.renew(leases, LEASE_SECONDS)
+            leases = [self._local.holds[hold] for hold in ids if hold in self._local.holds]
+            self._unsent.difference_update(lease.id for lease in leases)
+            self._rewritten.clear()
+        if not leases:
+            return
+        claims, levels = [claim for lease in leases for claim in lease.claims], self.store.renew(leases, LEASE_SECONDS)
+        growing = {claim.account for claim in claims if claim.firm is not None}
+        latest = {claim.account: level for claim, level in zip(claims, levels, strict=True)}
+        overbooked = {
+            account: self.store.committed(account, self._writer)
+            for account in growing
+            if latest[account].spent + latest[account].held > latest[account].limit
+        }
+        with self._lock:
+            self._see(claims, levels, is_whole=False)
+            self._local.see_overbooked(latest, overbooked)
 
     def _catch_up(self) -> None:
         for _ in range(2):  # the second time, for what other threads added meanwhile
@@ -387,8 +416,7 @@ class Ledger:
             self._write_some()
             while self._outbox.last_written < last:
                 self._write_some()
-            if self._local.holds:
-                self._renew()
+            self._renew_all()
         self.down = False
         self.changes += 1
         log.warning("The budget store is back, and the charges kept meanwhile are written.")

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from .stores.base import GROWING, Account, Lease, Level
+from .stores.base import Account, Lease, Level
 
 _MOST_SEEN = 10_000
 
@@ -20,14 +20,20 @@ class LocalAccounts:
     def forget_holds(self) -> None:
         self.holds: dict[str, Lease] = {}
         self._held: Counter[Account] = Counter()
-        self._streams: Counter[Account] = Counter()
+        self._unused: Counter[Account] = Counter()
+        """The part of that which is not firm."""
+        self.overbooked: dict[Account, int] = {}
+        """Where the holds had outgrown the limit, what was spent and what other processes had committed."""
 
     def level(self, account: Account, owed: int) -> Level:
         seen = self.seen.get(account) or Level()
-        held, streams = self._held.get(account, 0), self._streams.get(account, 0)
-        return Level(
-            seen.spent + owed, held + seen.batched, seen.estimated, seen.limit, streams, seen.batched, seen.refused
-        )
+        held = self._held.get(account, 0)
+        return Level(seen.spent + owed, held + seen.batched, seen.estimated, seen.limit, seen.batched, seen.refused)
+
+    def committed(self, account: Account, owed: int) -> int:
+        seen = self.seen.get(account) or Level()
+        not_ours = max(seen.spent + seen.batched, self.overbooked.get(account, 0))
+        return not_ours + owed + self._held.get(account, 0) - self._unused.get(account, 0)
 
     def open(self, lease: Lease) -> None:
         before, self.holds[lease.id] = self.holds.get(lease.id), lease
@@ -50,11 +56,20 @@ class LocalAccounts:
         while len(self.seen) > _MOST_SEEN:
             self.seen.popitem(last=False)
 
+    def see_overbooked(self, looked_at: Iterable[Account], found: dict[Account, int]) -> None:
+        for account in looked_at:
+            if account in found and account in self._held:
+                self.overbooked[account] = found[account]
+            else:
+                self.overbooked.pop(account, None)
+
     def _count(self, lease: Lease, sign: int) -> None:
         for claim in lease.claims:
             _add(self._held, claim.account, sign * claim.amount)
-            if lease.id.startswith(GROWING):
-                _add(self._streams, claim.account, sign)
+            if claim.firm is not None:
+                _add(self._unused, claim.account, sign * (claim.amount - claim.firm))
+            if self.overbooked and claim.account not in self._held:
+                self.overbooked.pop(claim.account, None)
 
 
 def _add(sums: dict[Account, int], account: Account, amount: int) -> None:

@@ -76,8 +76,10 @@ class Outbox:
                 self.charges.append(charge)
                 continue
             for claim in charge.claims:
-                earlier = claims.get(claim.account)
-                claims[claim.account] = replace(claim, amount=claim.amount + earlier.amount) if earlier else claim
+                if (earlier := claims.get(claim.account)) is not None:
+                    estimated = (claim.estimated or 0) + (earlier.estimated or 0)
+                    claim = replace(claim, amount=claim.amount + earlier.amount, estimated=estimated)
+                claims[claim.account] = claim
             for entry in charge.entries:
                 step = MINUTE if entry.at > oldest_minute else DAY
                 row = (entry.at // step * step, entry.key)

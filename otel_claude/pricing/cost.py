@@ -12,7 +12,7 @@ from ..formats.prompt import FIVE_MINUTES, NO_CACHE, ONE_HOUR, Prompt
 from ..formats.reply import Reply, Usage
 from ..formats.request import Request
 from . import NANO
-from .prefixes import CachedTokens
+from .prefixes import cautious_size
 from .rates import NO_RATES, ModelRates, PriceList
 
 if TYPE_CHECKING:
@@ -170,7 +170,7 @@ def quote(prices: PriceList, request: Request, prompt: Prompt, endpoint: Endpoin
 
     `cached` tokens are held at the read price, except for those two, whose models have their own caches.
     """
-    tokens = max(cached, prompt.cautious - (cached.overestimate if isinstance(cached, CachedTokens) else 0))
+    tokens = cautious_size(prompt, cached)
     model, toolset = prices.dearest(request.model, request.fast, endpoint), prompt.head.toolset
     own = _pass(model, tokens, prompt.ttl, request, endpoint)
     fixed, fixed_tokens = cached * own.cache_read + (tokens - cached) * own.input, tokens

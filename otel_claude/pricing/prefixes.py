@@ -40,6 +40,11 @@ class CachedTokens(int):
     overestimate = 0
 
 
+def cautious_size(prompt: Prompt, cached: int) -> int:
+    """`cached` is from `CachedPrefixes.known`."""
+    return max(cached, prompt.cautious - (cached.overestimate if isinstance(cached, CachedTokens) else 0))
+
+
 class _Prefix(NamedTuple):
     fewest: int
     most: int
@@ -106,15 +111,15 @@ class CachedPrefixes:
         self._lock = threading.Lock()
         _instances.add(self)
 
-    def known(self, account: Hashable, request: Request, prompt: Prompt) -> int:
+    def known(self, account: Hashable, request: Request, prompt: Prompt, sent_at: float) -> int:
         """The tokens that this request can be expected to read from the cache. Pass the result to `quote` as it is."""
         if prompt.ttl == NO_CACHE:
             return 0
         if prompt.is_partial:
             read = self._prefixes.get(_thread_key(account, request, (request.thread or {}).get("previous_message_id")))
-            return read.fewest if read is not None and read.is_alive(time.time()) else 0
+            return read.fewest if read is not None and read.is_alive(sent_at) else 0
         layout = _Layout(account, request, prompt)
-        at, prefix = next(self._alive(layout, time.time()), (0, None))
+        at, prefix = next((one for one in self._alive(layout, sent_at) if one[1].cached_at <= sent_at), (0, None))
         if prefix is None or not prefix.is_trusted:
             return 0
         cached = CachedTokens(prefix.fewest)

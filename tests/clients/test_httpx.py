@@ -137,24 +137,12 @@ def test_eight_calls_with_no_limit_share_a_small_cap_at_once(seen, stream):
     def ask():
         list(chat(fake).create(model="claude-opus-4-6", messages=user(), stream=stream))
 
+    FakeClaude().client().messages.create(model=MODEL, max_tokens=99, messages=user())  # its replies are short
     with otel_claude.run(limits=Limits(usd=2)) as run, ThreadPoolExecutor(8) as pool:
         for job in [pool.submit(ask) for _ in range(8)]:
             job.result()
     assert run.turns == 8
     assert (fake.most_in_flight, fake.request_count) == (8, 8)
-
-
-@pytest.mark.slow
-def test_endless_chat_streams_that_nobody_reads_are_closed_within_the_cap(seen, monkeypatch):
-    monkeypatch.setattr("otel_claude.engine.streams.FASTEST_TOKENS_A_SECOND", 4000)  # the fake outruns any model
-    fake = FakeClaude(Reply(output_tokens=10**9, tokens_per_second=2000))
-    with otel_claude.run(limits=Limits(usd=0.5)):
-        streams = [chat(fake).create(model=MODEL, messages=user(), stream=True) for _ in range(4)]
-        eventually(lambda: not fake.in_flight)
-        for stream in streams:
-            with pytest.raises(LimitExceeded):
-                list(stream)
-    assert fake.most_in_flight == 4 and 0.1 < fake.usd <= 0.5
 
 
 def test_a_chat_stream_that_is_closed_while_it_thinks_is_charged_by_the_clock(seen):

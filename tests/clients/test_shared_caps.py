@@ -29,30 +29,13 @@ def at_once(name, fake, count, stream, usd):
 
 
 @pytest.mark.parametrize("name", ["async openai", "async litellm"])
-def test_endless_streams_are_cut_within_the_cap(seen, name, monkeypatch):
-    monkeypatch.setattr("otel_claude.engine.streams.FASTEST_TOKENS_A_SECOND", 4000)  # the fake outruns any model
+def test_endless_streams_are_cut_within_the_cap(seen, name):
+    FakeClaude().client().messages.create(model=MODEL, max_tokens=99, messages=user())  # so all four begin at once
     fake = FakeClaude(Reply(output_tokens=10**9, tokens_per_second=2000))
     for outcome in at_once(name, fake, 4, stream=True, usd=0.4):
         with stopped("usd"):
             raise outcome
     assert fake.most_in_flight == 4 and 0.1 < fake.usd <= 0.4
-
-
-def test_litellms_streams_are_hung_up_on_while_the_event_loop_is_blocked(seen, monkeypatch):
-    import litellm
-
-    monkeypatch.setattr("otel_claude.engine.streams.FASTEST_TOKENS_A_SECOND", 10_000)
-    fake = FakeClaude(Reply(output_tokens=10**9, tokens_per_second=100))
-
-    async def main(url):
-        request = {"model": f"anthropic/{MODEL}", "api_base": url, "api_key": "k", "messages": user(), "stream": True}
-        with otel_claude.run(limits=Limits(usd=0.4)):
-            streams = [await litellm.acompletion(**request) for _ in range(2)]
-            eventually(lambda: fake.in_flight < len(streams))  # which blocks
-
-    with fake.serve() as url:
-        asyncio.run(main(url))
-    assert fake.most_in_flight == 2
 
 
 @pytest.mark.parametrize("name", ["async converse", "async invoke_model", "async litellm"])

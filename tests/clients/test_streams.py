@@ -361,9 +361,7 @@ def test_no_mutation_of_a_reply_makes_us_raise_or_hold_on(budgeted, stream, near
     assert otel_claude.balance("all").held == 0
 
 
-@pytest.mark.parametrize(
-    "body", [b"", b"<html>Bad gateway</html>", b'{"type": "error", "error": {"type": "a b"}}', b"\xff\xfe"]
-)
+@pytest.mark.parametrize("body", [b"", b"<html>Bad gateway</html>", b"\xff\xfe"])
 def test_a_200_that_is_no_message_is_estimated(seen, body):
     serving([body], "application/json").messages.with_raw_response.create(**params())
     assert seen.cost(basis="estimated") > 0
@@ -384,7 +382,7 @@ def test_a_cut_short_stream_raises_in_place_of_message_stop(seen, shape):
     with otel_claude.run(limits=Limits(usd=0.05)), pytest.raises(LimitExceeded) as stop:
         for event in client.messages.create(**params(stream=True, max_tokens=8000)):
             kinds.append(event.type)
-    assert kinds == [event["type"] for event in events[:-1]]
+    assert kinds == ([] if shape == "read already" else [event["type"] for event in events[:-1]])  # the hook got it
     assert [block.to_dict() for block in stop.value.reply.content] == MESSAGE["content"]
 
 

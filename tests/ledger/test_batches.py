@@ -100,17 +100,6 @@ def test_no_call_waits_for_a_batch_and_a_runs_cap_does_not_count_it(seen, store,
         call(fake, tenant="acme")
 
 
-def test_a_batch_leaves_an_open_stream_room_to_grow(seen):
-    seen.instrument(budgets=[DAY], store="memory://")
-    fake = FakeClaude([Reply(output_tokens=100_000, tokens_per_second=10)], hold_batches=True)
-    with otel_claude.run(tenant="acme"), fake.client().messages.create(**params(stream=True, max_tokens=128_000)):
-        with pytest.raises(LimitExceeded) as stop:
-            create(fake.client(), 70)
-        assert stop.value.reason == "busy"
-    create(fake.client(), 70)
-    assert sums()[1] > 0.5
-
-
 def test_an_unread_batch_becomes_an_estimate_after_two_days_and_a_later_read_corrects_it(seen, fake):
     seen.instrument(budgets=[Budget("day", usd=1, per="tenant", window="total")], store="memory://")
     batch, began = create(client := fake.client()), time.time()

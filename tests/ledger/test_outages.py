@@ -17,7 +17,7 @@ import otel_claude
 from otel_claude import Budget, LimitExceeded, StoreError, balance
 from otel_claude.ledger import ledger
 from otel_claude.ledger.stores import open_store, redis_url, sqlite_file
-from otel_claude.ledger.stores.base import Account, Claim, Entry, Sums
+from otel_claude.ledger.stores.base import Account, Claim, Entry, Lease, Sums
 from otel_claude.testing import FakeClaude
 from tests.support import eventually, params, run_program, start_program
 
@@ -90,8 +90,8 @@ def test_a_long_outage_takes_no_more_memory_than_a_short_one(redis_server):
 
     def memory_after(calls):
         for number in range(calls):
-            hold, claims = own.new_id(False), [Claim(accounts[number % 3], 10**9, 7)]
-            assert own.hold(hold, claims, False) is None
+            hold, claims = own.new_id(), [Claim(accounts[number % 3], 10**9, 7)]
+            assert own.hold(Lease(hold, claims), False, {}) is None
             own.charge(hold, claims, [Entry(int(time.time()), "{}", Sums(7, calls=1))])
         return tracemalloc.get_traced_memory()[0]
 

@@ -25,7 +25,6 @@ from ...formats.history import Tail, read_tail
 from ...formats.prompt import CAUTIOUS_BYTES, LIKELY_BYTES, MOST_BYTES
 from ...formats.reply import Reply, read_reply, read_tool_use, read_usage
 from ...ledger.caps import outgrown
-from ...ledger.growth import Growth
 from ...offload import finished, in_background
 from ...pricing.names import is_inference_profile, most_output, read_name
 from ...runs.state import ToolCall
@@ -95,7 +94,7 @@ class Agent:
         tail, self._said, self._is_prompted = Tail(tail.opening) if self._is_prompted else tail, [], False
         body: Json = {"model": self.model, "system": self._system, "messages": list(self._messages)}
         turn = self.site.run(Turn.begin, setup, self.query.endpoint, self.site.origin, body, tail)
-        body |= {"max_tokens": setup.recent_replies.generous(turn.run.name), "cache_control": {"type": "ephemeral"}}
+        body |= {"max_tokens": setup.estimator.unseen_rest(turn.run.name), "cache_control": {"type": "ephemeral"}}
         attempt = Attempt(turn, _DELIVERY)
         try:
             self.site.run(attempt.prepare, body)
@@ -161,7 +160,7 @@ class Agent:
         for use in uses:
             self.site.run(attempt.saw_tool_use, use)
         if uses and not reply.is_streamed and attempt.hold is not None:
-            attempt.hold.unread_since = time.monotonic()  # it stays until the tools are done, however long they take
+            attempt.hold.reader = _Away(time.monotonic())  # it stays until the tools are done, however long they take
         return attempt.turn.asks.calls[-len(uses) :] if uses and attempt.turn.asks else []
 
     def add_delta(self, delta: Json) -> None:
@@ -176,9 +175,11 @@ class Agent:
             return
         if written < admission.need.most // 2 or attempt.turn.endpoint.provider != ANTHROPIC:  # clouds bill it whole
             return
-        growth = attempt.growth = attempt.growth or Growth(hold, admission.need.quote, attempt.request.max_tokens)
-        if not growth.keep_up(written) and (room := growth.in_the_way) is not None:
-            attempt.refuse_reply(outgrown(room.cap, room.level.spent), room.cap, read_reply(reply.message, False))
+        quote = admission.need.quote
+        left, cap = hold.tokens_left(quote.amounts(written), quote.each)
+        hold.resize(quote.amounts(written + admission.need.most), quote.amounts(written))
+        if cap is not None and left <= 0:
+            attempt.refuse_reply(outgrown(cap, 0), cap, read_reply(reply.message, False))
             assert attempt.refusal is not None
             raise attempt.refusal
 
@@ -240,3 +241,11 @@ class Agent:
         self.site.run(turn.release, error if refusal is None else error_type(refusal), ended_at)
         if refusal is not None:
             raise refusal
+
+
+class _Away:
+    def __init__(self, since: float) -> None:
+        self.away_since = since
+
+    def close_at_next_event(self, stop: object, cap: object = None) -> None:
+        """The CLI's requests cannot be closed."""

@@ -20,7 +20,7 @@ from ...integrations import is_on
 from ...sinks import spans
 from ...stop import LimitExceeded
 from .. import responses
-from ..sender import InTurn, Sender, begin_turn
+from ..sender import InTurn, Sender, begin_turn, watch_beneath_hooks
 from ..tap import tap
 from . import batches
 from .endpoint import ClientEndpoint
@@ -123,13 +123,16 @@ class SdkSender(Sender):
 
     def receive(self, attempt: Attempt, response: Any) -> Any:
         response, prepared = response
-        response, watch = responses.meter(attempt, response)
+        watch = responses.meter(attempt, response, self._client._client)
         if not 200 <= response.status_code < 300:
             self._call.last_error = partial(self._client._make_status_error_from_response, response)
         elif watch is not None:
             self._call.last_response = id(response)
             _show_cost_before_end(self._original.keywords.get("call"), self.turn, watch)
         return response, prepared
+
+    def watch_early(self, attempt: Attempt, response: Any) -> None:
+        responses.meter(attempt, response, self._client._client)
 
 
 def _begin(client: Any, options: Any) -> SdkCall | None:
@@ -161,21 +164,24 @@ def _sender(
         around = call
     is_stream, sdk_call = bool(original.keywords.get("stream")), original.keywords.get("call")
     is_read_whole = not is_stream and (options.headers or {}).get("X-Stainless-Raw-Response") != "stream"
+    body = body_of(options)
+    if is_stream:
+        watch_beneath_hooks(client._client, is_async)
     delivery = Delivery(
         is_async=is_async,
         is_stream=is_stream,
         can_repeat=is_read_whole and not has_idempotency_key(client, options),
-        can_close=not is_async or call.turn.origin.event_loop is not None,
+        can_close=is_stream and responses.can_close(client._client, call.turn.endpoint, body),
         timeout=timeout_of(client, options),
         chat_span=sdk_call.span if sdk_call else None,
     )
-    return SdkSender(call.turn, body_of(options), delivery, original, client, options, call), around
+    return SdkSender(call.turn, body, delivery, original, client, options, call), around
 
 
 @contained
 def _show_cost_before_end(sdk_call: Any, turn: Turn, watch: ReplyWatch) -> None:
     def show() -> None:
-        if (estimate := watch.estimate()) is not None:
+        if (estimate := watch.final_estimate()) is not None:
             spans.show_cost(turn, [*turn.bills, estimate])
 
     if sdk_call is not None and sdk_call.span.is_recording():

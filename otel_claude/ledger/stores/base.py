@@ -18,8 +18,8 @@ WRITER_KEPT_SECONDS = BATCH_KEPT_SECONDS = 40 * DAY
 """Longer than the 29 days for which a batch's results can be read."""
 HISTORY_KEPT_SECONDS = {MINUTE: 2 * HOUR, DAY: 401 * DAY}
 """By the length of a period, and from its start."""
-GROWING, BATCH = "+", "batch."
-"""How the ID of a hold begins, if it may grow or is a batch's."""
+BATCH = "batch."
+"""How the ID of a batch's hold begins."""
 REFUSED = "refused"
 """The name of the mark that counts refusals."""
 
@@ -56,6 +56,10 @@ class Claim(Struct, frozen=True, gc=False, array_like=True):
     amount: int
     ceiling: int | None = None
     """What the account's spending and holds may come to with this one, if not `limit`."""
+    estimated: int | None = None
+    """Of a charge, the part that is an estimate. Of a hold, what it is charged if it lapses, if not all of it."""
+    firm: int | None = None
+    """Of a stream that can be closed, what it has used. Any other hold may be used whole."""
 
     @property
     def most(self) -> int:
@@ -117,14 +121,12 @@ class Mark(Struct, frozen=True):
 
 
 class Level(Struct, frozen=True, gc=False):
-    """An account's sums. Holds and settles that succeed leave out the last three, which take longer to find."""
+    """An account's sums. Holds and settles that succeed leave out the last two, which take longer to find."""
 
     spent: int = 0
     held: int = 0
     estimated: int = 0
     limit: int = 0
-    streams: int = 0
-    """How many of the live holds may grow."""
     batched: int = 0
     """The part of `held` that is for batches."""
     refused: int = 0
@@ -133,7 +135,7 @@ class Level(Struct, frozen=True, gc=False):
 class Store(Protocol):
     """Each method that writes is atomic. Each waits for the store once, and raises `StoreError` if it fails.
 
-    A hold whose lease has run out counts as estimated spending, until it is settled or taken again.
+    A hold whose lease has run out counts as estimated spending, until it is settled or renewed.
     """
 
     blocks: bool
@@ -143,14 +145,13 @@ class Store(Protocol):
         """See that the store takes writes, and forget some of what has expired. True if more is left to forget."""
 
     def hold(self, lease: Lease, seconds: float, assumed: Controls) -> tuple[bool, list[Level]]:
-        """Hold every claim or none. Returns which, and the levels without this hold. Raises `Outdated`.
+        """Hold every claim or none. Returns which, and the levels without this hold. Raises `Outdated`."""
 
-        A hold that is there already, live or lapsed, gets a new lease. It takes the new amounts if each fits or is
-        no larger than before, and otherwise keeps the old.
-        """
+    def renew(self, leases: Sequence[Lease], seconds: float) -> list[Level]:
+        """Make each hold live, and as it is here, whether or not it fits. Returns a level for each claim."""
 
-    def renew(self, leases: Sequence[Lease], seconds: float) -> None:
-        """Make each hold live, and no smaller than it is here, whether or not it fits."""
+    def committed(self, account: Account, writer: str) -> int:
+        """What is spent, and the firm part of every hold but that writer's. It looks at each hold."""
 
     def settle(self, writer: str, charges: Sequence[Charge]) -> list[Level]:
         """Swap each hold, live, lapsed or absent, for its cost, and return a level for each claim.

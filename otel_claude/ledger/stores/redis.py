@@ -59,14 +59,17 @@ class _Keys(list[str]):
         self.extend(_PREFIX + name for name in names)
         return len(self) - len(names) + 1
 
-    def account(self, account: Account, **numbers: int) -> dict[str, object]:
+    def account(self, account: Account, **numbers: int | None) -> dict[str, object]:
         both = f"{account.group}:{account.key}"
         at = self.position(f"sums:{both}", f"deadlines:{both}", f"ranking:{account.group}")
-        texts = {name: str(number) for name, number in numbers.items()}
+        texts = {name: str(number) for name, number in numbers.items() if number is not None}
         return {"at": at, "group": account.group, "key": account.key, "expires": str(account.expires), **texts}
 
     def claims(self, claims: Sequence[Claim]) -> list[dict[str, object]]:
-        return [self.account(c.account, limit=c.limit, amount=c.amount, most=c.most) for c in claims]
+        return [
+            self.account(c.account, limit=c.limit, amount=c.amount, most=c.most, estimated=c.estimated, firm=c.firm)
+            for c in claims
+        ]
 
     def lease(self, lease: Lease) -> dict[str, object]:
         estimate = lease.estimate is not None and msgspec.json.encode(lease.estimate).decode()
@@ -96,10 +99,16 @@ class RedisStore:
         answer = self._run("hold", keys, lease=keys.lease(lease), seconds=seconds, assumed=assumed)
         return answer["granted"], _levels(answer["levels"])
 
-    def renew(self, leases: Sequence[Lease], seconds: float) -> None:
+    def renew(self, leases: Sequence[Lease], seconds: float) -> list[Level]:
+        levels = []
         for page in _pages(leases, lambda lease: 3 * len(lease.claims)):
             keys = _Keys()
-            self._run("renew", keys, leases=[keys.lease(lease) for lease in page], seconds=seconds)
+            levels += _levels(self._run("renew", keys, leases=[keys.lease(lease) for lease in page], seconds=seconds))
+        return levels
+
+    def committed(self, account: Account, writer: str) -> int:
+        keys = _Keys()
+        return int(self._run("committed", keys, account=keys.account(account), own=f"{writer}."))
 
     def settle(self, writer: str, charges: Sequence[Charge]) -> list[Level]:
         pages = _pages(charges, lambda charge: 3 * len(charge.claims) + 2 * len(charge.entries))

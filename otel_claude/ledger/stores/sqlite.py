@@ -14,7 +14,6 @@ from .base import (
     BATCH,
     BATCH_KEPT_SECONDS,
     DAY,
-    GROWING,
     HISTORY_KEPT_SECONDS,
     REFUSED,
     WRITER_KEPT_SECONDS,
@@ -34,6 +33,7 @@ _FORGOTTEN_AT_ONCE = 2000  # rows of each table, so that the write lock is soon 
 
 _ONE = "grp = ? AND key = ?"
 _ITS = "h.grp = a.grp AND h.key = a.key"
+_WITH_USES = "holds h LEFT JOIN uses u USING (grp, key, id)"
 _WITH_HOLD = f"""SELECT spent, held, estimated, due, amount, deadline FROM accounts a
     LEFT JOIN holds h ON {_ITS} AND h.id = ? WHERE a.grp = ? AND a.key = ?"""
 _SAVE = """INSERT INTO accounts (grp, key, cap, expires, spent, held, estimated, due) VALUES (?,?,?,?,?,?,?,?)
@@ -42,8 +42,8 @@ _SAVE = """INSERT INTO accounts (grp, key, cap, expires, spent, held, estimated,
 _ADD_HISTORY = f"""INSERT INTO history VALUES (?,?,?{",?" * len(SUMS)})
     ON CONFLICT (length, start, key) DO UPDATE SET {", ".join(f"{sum} = {sum} + excluded.{sum}" for sum in SUMS)}"""
 _LEVELS = f"""SELECT key, expires, spent, held, estimated, cap,
-    (SELECT coalesce(sum(amount), 0) FROM holds h WHERE {_ITS} AND deadline <= :now) AS lapsed,
-    (SELECT count(*) FROM holds h WHERE {_ITS} AND deadline > :now AND id GLOB '{GROWING}*' AND id != :apart_from),
+    (SELECT coalesce(sum(amount), 0) FROM holds h WHERE {_ITS} AND deadline <= :now),
+    (SELECT coalesce(sum(coalesce(u.estimated, amount)), 0) FROM {_WITH_USES} WHERE {_ITS} AND deadline <= :now),
     (SELECT coalesce(sum(amount), 0) FROM holds h WHERE {_ITS} AND deadline > :now AND id GLOB '{BATCH}*'),
     (SELECT coalesce(sum(times), 0) FROM marks h WHERE {_ITS} AND name = '{REFUSED}')"""
 _FULLNESS = "CASE cap WHEN 0 THEN 1 ELSE 1.0 * spent / cap END DESC"
@@ -62,8 +62,11 @@ class SqliteStore:
     def hold(self, lease: Lease, seconds: float, assumed: Controls) -> tuple[bool, list[Level]]:
         return self._calls.write(_hold, lease, seconds, assumed)
 
-    def renew(self, leases: Sequence[Lease], seconds: float) -> None:
-        self._calls.write(_renew, leases, seconds)
+    def renew(self, leases: Sequence[Lease], seconds: float) -> list[Level]:
+        return self._calls.write(_renew, leases, seconds)
+
+    def committed(self, account: Account, writer: str) -> int:
+        return self._calls.read(_committed, account, writer)
 
     def settle(self, writer: str, charges: Sequence[Charge]) -> list[Level]:
         return self._calls.write(_settle, writer, charges)
@@ -84,7 +87,7 @@ class SqliteStore:
 
     def fullest(self, group: str, most: int | None) -> list[tuple[Account, Level]]:
         accounts = f"SELECT * FROM accounts WHERE grp = :group ORDER BY {_FULLNESS} LIMIT :most"
-        values = {"group": group, "most": most or -1, "now": time.time(), "apart_from": ""}
+        values = {"group": group, "most": most or -1, "now": time.time()}
         rows = self._reports.read(_rows, f"{_LEVELS} FROM ({accounts}) a ORDER BY {_FULLNESS}", values)
         return [(Account(group, key, expires), _level(*sums)) for key, expires, *sums in rows]
 
@@ -153,13 +156,16 @@ def _without(database: Database, account: Account, hold: str, now: float) -> _Re
 
 
 def _lapse(database: Database, account: Account, now: float) -> None:
-    where, late = (account.group, account.key), f"{_ONE} AND deadline <= ?"
-    (lost,) = database.execute(f"SELECT coalesce(sum(amount), 0) FROM holds WHERE {late}", (*where, now)).fetchone()
-    database.execute(f"UPDATE holds SET deadline = NULL WHERE {late}", (*where, now))
+    where, held, lost = (account.group, account.key), 0, 0
+    late = f"SELECT id, amount, coalesce(u.estimated, amount) FROM {_WITH_USES} WHERE {_ONE} AND deadline <= ?"
+    for hold, amount, used in _rows(database, late, (*where, now)):
+        database.execute(f"UPDATE holds SET deadline = NULL, amount = ? WHERE {_ONE} AND id = ?", (used, *where, hold))
+        database.execute(f"DELETE FROM uses WHERE {_ONE} AND id = ?", (*where, hold))
+        held, lost = held + amount, lost + used
     database.execute(
         f"""UPDATE accounts SET spent = spent + ?, estimated = estimated + ?, held = held - ?,
         due = (SELECT coalesce(min(deadline), {NEVER}) FROM holds WHERE {_ONE}) WHERE {_ONE}""",
-        (lost, lost, lost, *where, *where),
+        (lost, lost, held, *where, *where),
     )
 
 
@@ -169,10 +175,19 @@ def _save(database: Database, claim: Claim, sums: _Rest, more_held: int = 0, due
     database.execute(_SAVE, values)
 
 
-def _save_held(database: Database, claim: Claim, sums: _Rest, hold: str, amount: int, deadline: float) -> None:
-    _save(database, claim, sums, amount, deadline)
-    values = (claim.account.group, claim.account.key, hold, amount, deadline)
-    database.execute("REPLACE INTO holds VALUES (?,?,?,?,?)", values)
+def _save_held(database: Database, claim: Claim, sums: _Rest, hold: str, deadline: float) -> None:
+    _save(database, claim, sums, claim.amount, deadline)
+    where = (claim.account.group, claim.account.key, hold)
+    database.execute("REPLACE INTO holds VALUES (?,?,?,?,?)", (*where, claim.amount, deadline))
+    database.execute("REPLACE INTO uses VALUES (?,?,?,?,?)", (*where, claim.estimated, claim.firm))
+
+
+def _save_released(database: Database, claim: Claim, sums: _Rest, hold: str) -> None:
+    _save(database, claim, sums)
+    if sums.own is not None:
+        where = (claim.account.group, claim.account.key, hold)
+        database.execute(f"DELETE FROM holds WHERE {_ONE} AND id = ?", where)
+        database.execute(f"DELETE FROM uses WHERE {_ONE} AND id = ?", where)
 
 
 def _save_estimate(database: Database, lease: Lease, deadline: float) -> None:
@@ -185,32 +200,32 @@ def _hold(database: Database, lease: Lease, seconds: float, assumed: Controls) -
     _confirm(database, assumed)
     now = time.time()
     found = [(claim, _without(database, claim.account, lease.id, now)) for claim in lease.claims]
-    if all(
-        at.spent + at.held + claim.amount <= claim.most or (at.own is not None and claim.amount <= at.own)
-        for claim, at in found
-    ):
+    if all(at.spent + at.held + claim.amount <= claim.most for claim, at in found):
         for claim, at in found:
-            _save_held(database, claim, at, lease.id, claim.amount, now + seconds)
+            _save_held(database, claim, at, lease.id, now + seconds)
         _save_estimate(database, lease, now + seconds)
         return True, [Level(at.spent, at.held, at.estimated, claim.limit) for claim, at in found]
-    levels = []
     for claim, at in found:
-        if at.own is None:
-            _save(database, claim, at)
-        else:
-            _save_held(database, claim, at, lease.id, at.own, now + seconds)
-        whole = _read(database, claim.account, lease.id)
-        levels.append(msgspec.structs.replace(whole, spent=at.spent, held=at.held, estimated=at.estimated))
-    return False, levels
+        _save_released(database, claim, at, lease.id)
+    return False, [_read(database, claim.account) for claim in lease.claims]
 
 
-def _renew(database: Database, leases: Sequence[Lease], seconds: float) -> None:
-    now = time.time()
+def _renew(database: Database, leases: Sequence[Lease], seconds: float) -> list[Level]:
+    now, levels = time.time(), []
     for lease in leases:
         for claim in lease.claims:
             at = _without(database, claim.account, lease.id, now)
-            _save_held(database, claim, at, lease.id, max(claim.amount, at.own or 0), now + seconds)
+            _save_held(database, claim, at, lease.id, now + seconds)
+            levels.append(Level(at.spent, at.held + claim.amount, at.estimated, claim.limit))
         _save_estimate(database, lease, now + seconds)
+    return levels
+
+
+def _committed(database: Database, account: Account, writer: str) -> int:
+    query = f"""SELECT coalesce(sum(coalesce(firm, amount)), 0) FROM {_WITH_USES}
+        WHERE {_ONE} AND deadline > ? AND id NOT GLOB ?"""
+    ((firm,),) = _rows(database, query, (account.group, account.key, time.time(), f"{writer}.*"))
+    return int(_read(database, account).spent + firm)
 
 
 def _settle(database: Database, writer: str, charges: Sequence[Charge]) -> list[Level]:
@@ -224,10 +239,8 @@ def _settle(database: Database, writer: str, charges: Sequence[Charge]) -> list[
             at = _without(database, account, charge.hold if is_new else "", now)
             if is_new:
                 at.spent = max(0, at.spent + claim.amount)
-                _save(database, claim, at)
-                if at.own is not None:
-                    where = (account.group, account.key, charge.hold)
-                    database.execute(f"DELETE FROM holds WHERE {_ONE} AND id = ?", where)
+                at.estimated += claim.estimated or 0
+                _save_released(database, claim, at, charge.hold)
             levels.append(Level(at.spent, at.held, at.estimated, claim.limit))
         if is_new:
             database.execute("DELETE FROM estimates WHERE id = ?", (charge.hold,))
@@ -249,13 +262,13 @@ def _mark(database: Database, mark: Mark) -> bool:
     return bool(mark.limit > limit)
 
 
-def _level(spent: int, held: int, estimated: int, limit: int, lapsed: int, *rest: int) -> Level:
+def _level(spent: int, held: int, estimated: int, limit: int, lapsed: int, lost: int, *rest: int) -> Level:
     """A read writes nothing, so it adds up the holds that have lapsed since the last write."""
-    return Level(spent + lapsed, held - lapsed, estimated + lapsed, limit, *rest)
+    return Level(spent + lost, held - lapsed, estimated + lost, limit, *rest)
 
 
-def _read(database: Database, account: Account, apart_from: str = "") -> Level:
-    values = {"group": account.group, "key": account.key, "now": time.time(), "apart_from": apart_from}
+def _read(database: Database, account: Account) -> Level:
+    values = {"group": account.group, "key": account.key, "now": time.time()}
     row = database.execute(f"{_LEVELS} FROM accounts a WHERE grp = :group AND key = :key", values).fetchone()
     return _level(*row[2:]) if row else Level()
 
@@ -308,7 +321,8 @@ def _forget_expired(database: Database) -> bool:
         old.append(("history", "length, start, key", "length = ? AND start < ?", (length, now - kept)))
     for table, key in (("accounts", "grp, key"), ("marks", "grp, key, name")):
         for group in [group for group, expires in _groups(database, table) if 0 < expires <= now][:1]:
-            old += [(table, key, "grp = ?", (group,)), ("holds", "grp, key, id", "grp = ?", (group,))]
+            old += [(table, key, "grp = ?", (group,))]
+            old += [(of_holds, "grp, key, id", "grp = ?", (group,)) for of_holds in ("holds", "uses")]
     before = database.total_changes
     for table, key, condition, values in old:
         some = f"SELECT {key} FROM {table} WHERE {condition} LIMIT {_FORGOTTEN_AT_ONCE}"

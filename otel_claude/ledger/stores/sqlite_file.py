@@ -34,6 +34,7 @@ _TABLES = {
     "controls": "name TEXT PRIMARY KEY, value TEXT",
     "history": f"length INT, start INT, key TEXT, {' INT, '.join(SUMS)} INT, PRIMARY KEY (length, start, key)",
     "estimates": "id TEXT PRIMARY KEY, deadline REAL, entry TEXT",
+    "uses": "grp TEXT, key TEXT, id TEXT, estimated INT, firm INT, PRIMARY KEY (grp, key, id)",
     "batches": "id TEXT PRIMARY KEY, record TEXT, expires REAL",
     "listings": "worker TEXT PRIMARY KEY, expires REAL, listing BLOB",
 }

@@ -32,18 +32,21 @@ local function outdated()
   return differs and cjson.encode({outdated = current})
 end
 
--- Keeps count of the live holds that are streams', and of what batches hold, so that nothing has to look at each.
--- Workers of 0.1 do not, so the counts start afresh whenever the account has no hold.
-local function tally(account, id, streams, batched)
+-- Keeps count of what batches hold, so that nothing has to look at each.
+-- Workers of 0.1 do not, so the count starts afresh whenever the account has no hold.
+local function tally(account, id, amount)
+  if id:sub(1, 6) ~= 'batch.' then return end
   local sums, deadlines = keys_of(account)
-  if id:sub(1, 1) == '+' then
-    redis.call('HINCRBY', sums, 'streams', streams)
-  elseif id:sub(1, 6) == 'batch.' then
-    redis.call('HINCRBY', sums, 'batched', batched)
-  else
-    return
-  end
-  if redis.call('EXISTS', deadlines) == 0 then redis.call('HDEL', sums, 'streams', 'batched') end
+  redis.call('HINCRBY', sums, 'batched', amount)
+  if redis.call('EXISTS', deadlines) == 0 then redis.call('HDEL', sums, 'batched') end
+end
+
+-- A hold's amount, what it is charged if it lapses, and its firm part. Earlier releases wrote only the first.
+local function parts_of(sums, id)
+  local amount, use = unpack(redis.call('HMGET', sums, 'hold:' .. id, 'use:' .. id))
+  amount = amount or '0'
+  if not use then return amount, amount, amount end
+  return amount, use:match('(%d+) (%d+)')
 end
 
 -- Turns the holds whose lease has run out into estimated spending, and returns the account's sums.
@@ -51,12 +54,14 @@ end
 local function level(account)
   local sums, deadlines = keys_of(account)
   for _, id in ipairs(redis.call('ZRANGEBYSCORE', deadlines, '-inf', now)) do
-    local amount = redis.call('HGET', sums, 'hold:' .. id) or '0'
+    local amount, used = parts_of(sums, id)
     redis.call('ZREM', deadlines, id)
+    redis.call('HSET', sums, 'hold:' .. id, used)
+    redis.call('HDEL', sums, 'use:' .. id)
     redis.call('HINCRBY', sums, 'held', minus(amount))
-    redis.call('HINCRBY', sums, 'spent', amount)
-    redis.call('HINCRBY', sums, 'estimated', amount)
-    tally(account, id, -1, minus(amount))
+    redis.call('HINCRBY', sums, 'spent', used)
+    redis.call('HINCRBY', sums, 'estimated', used)
+    tally(account, id, minus(amount))
   end
   local spent, held, estimated, limit = unpack(redis.call('HMGET', sums, 'spent', 'held', 'estimated', 'limit'))
   return {spent = spent or '0', held = held or '0', estimated = estimated or '0', limit = account.limit or limit or '0'}
@@ -64,8 +69,8 @@ end
 
 -- Adds to a level what a call needs only near a limit.
 local function detail(account, found)
-  local streams, batched, refused = unpack(redis.call('HMGET', keys_of(account), 'streams', 'batched', 'times:refused'))
-  found.streams, found.refused = math.max(0, streams or 0), refused or '0'
+  local batched, refused = unpack(redis.call('HMGET', keys_of(account), 'batched', 'times:refused'))
+  found.refused = refused or '0'
   found.batched = string.format('%.0f', math.max(0, math.min(batched or 0, found.held)))
   return found
 end
@@ -75,28 +80,28 @@ local function add_to_spent(sums, amount)
   if redis.call('HINCRBY', sums, 'spent', amount) < 0 then redis.call('HSET', sums, 'spent', 0) end
 end
 
--- Takes a hold, live or lapsed, off an account. Returns its amount, or false if it was not there.
+-- Takes a hold, live or lapsed, off an account.
 local function release(account, id)
   local sums, deadlines = keys_of(account)
   local amount = redis.call('HGET', sums, 'hold:' .. id)
-  if not amount then return false end
+  if not amount then return end
   if redis.call('ZREM', deadlines, id) == 1 then
     redis.call('HINCRBY', sums, 'held', minus(amount))
-    tally(account, id, -1, minus(amount))
+    tally(account, id, minus(amount))
   else
     add_to_spent(sums, minus(amount))
     redis.call('HINCRBY', sums, 'estimated', minus(amount))
   end
-  redis.call('HDEL', sums, 'hold:' .. id)
-  return amount
+  redis.call('HDEL', sums, 'hold:' .. id, 'use:' .. id)
 end
 
-local function put(account, id, amount)
-  local sums, deadlines = keys_of(account)
-  redis.call('HSET', sums, 'hold:' .. id, amount)
-  redis.call('HINCRBY', sums, 'held', amount)
+local function put(claim, id)
+  local sums, deadlines = keys_of(claim)
+  local use = (claim.estimated or claim.amount) .. ' ' .. (claim.firm or claim.amount)
+  redis.call('HSET', sums, 'hold:' .. id, claim.amount, 'use:' .. id, use)
   redis.call('ZADD', deadlines, now + job.seconds, id)
-  tally(account, id, 1, amount)
+  tally(claim, id, claim.amount)
+  redis.call('HINCRBY', sums, 'held', claim.amount)
 end
 
 local function put_estimate(lease)

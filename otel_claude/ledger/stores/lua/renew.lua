@@ -1,11 +1,14 @@
--- Makes each of job.leases live, and no smaller than it is there.
+-- Makes each of job.leases live, and as it is there. Answers with a level for each claim.
+local levels = {}
 for _, lease in ipairs(job.leases) do
   for _, claim in ipairs(lease.claims) do
-    local before = release(claim, lease.id)
-    local spent = level(claim).spent
-    put(claim, lease.id, before and tonumber(before) > tonumber(claim.amount) and before or claim.amount)
-    enlist(claim, spent)
+    release(claim, lease.id)
+    local found = level(claim)
+    put(claim, lease.id)
+    found.held = redis.call('HGET', (keys_of(claim)), 'held')
+    levels[#levels + 1] = found
+    enlist(claim, found.spent)
   end
   put_estimate(lease)
 end
-return 'true'
+return cjson.encode(levels)

@@ -17,6 +17,7 @@ for _, charge in ipairs(job.charges) do
       release(claim, charge.hold)
       if claim.amount:sub(1, 1) == '-' then level(claim) end  -- a refund comes off lapsed holds too
       add_to_spent((keys_of(claim)), claim.amount)
+      if claim.estimated then redis.call('HINCRBY', (keys_of(claim)), 'estimated', claim.estimated) end
     end
     levels[#levels + 1] = level(claim)
     if is_new then enlist(claim, levels[#levels].spent) end
