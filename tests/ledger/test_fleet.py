@@ -1,10 +1,6 @@
-"""Several processes on one store: the books against the API's own bill, and workers of two releases together."""
+"""Several processes on one store: the books against the API's own bill."""
 
-import io
 import itertools
-import json
-import subprocess
-import tarfile
 import threading
 import time
 
@@ -14,12 +10,12 @@ import pytest
 import otel_claude
 from otel_claude import Budget, balance, spend
 from otel_claude.testing import FakeClaude, Reply
-from tests.support import ROOT, eventually, finish, params, run_program, start_program
+from tests.support import eventually, finish, params, run_program, start_program
 
 from .support import CALL, PROGRAMS, REPLY
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
-SHIFT, RELEASED = PROGRAMS / "shift.py", "ca66194"
+SHIFT = PROGRAMS / "shift.py"
 BUDGETS = [Budget("all", usd=3, window="total")]
 
 
@@ -73,46 +69,3 @@ def test_history_is_the_bill_after_a_kill_a_restart_and_a_batch_that_is_read_twi
     assert sum(nano(row["usd"]) for row in rows.values()) == nano(fake.usd)
     assert [sum(row[column] for row in rows.values()) for column in ("calls", "estimated_usd")] == [245, 0]
     assert (nano(balance("all").spent), balance("all").held) == (nano(fake.usd) + nano(lost["usd"]), 0)
-
-
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    """The environment in which a program runs on the first release."""
-    try:
-        archive = subprocess.run(["git", "archive", RELEASED, "otel_claude"], cwd=ROOT, capture_output=True, check=True)
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip("this is not a checkout with the first release in its history")
-    folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-    return {"PYTHONPATH": str(folder)}
-
-
-def test_old_and_new_workers_share_one_balance_and_lose_no_charge(shared_store, released, fake):
-    with fake.serve() as api:
-        assert run_program(SHIFT, shared_store, api, "calls", 2, env=released) == 2 * CALL
-        batch = create_batch(api, shared_store)
-        otel_claude.pause(tenant="other")
-        otel_claude.set_limit("all", usd=3)
-        workers = [start_program(SHIFT, shared_store, api, "until refused", env=env) for env in (released, None) * 2]
-        sources = [json.loads(worker.stdout.readline()) for worker in workers]
-        assert [source.startswith(released["PYTHONPATH"]) for source in sources] == [True, False] * 2
-        list(batches(api).results(batch))
-        for worker in workers:
-            worker.stdin.write("\n")
-            worker.stdin.flush()
-        reasons, balances = zip(*map(finish, workers), strict=True)
-    assert set(reasons) == {"budget"}
-    assert all(2.9 < spent <= balance("all").spent for spent in balances)
-    assert 2.95 < fake.usd <= 3
-    assert (nano(balance("all").spent), balance("all").held) == (nano(fake.usd), 0)
-    assert 0 < spend(by="tenant")[0]["usd"] < fake.usd - 2 * CALL  # both took part, and only the new keep history
-
-
-def test_charges_that_an_old_worker_left_on_disk_are_written_by_a_new_one(redis_server, released, fake):
-    redis_server.stop()
-    with fake.serve() as api:
-        run_program(SHIFT, redis_server.url, api, "calls", 3, env=released)
-    redis_server.start()
-    otel_claude.instrument(budgets=BUDGETS, store=redis_server.url)
-    assert balance("all").spent == 3 * CALL

@@ -1,17 +1,14 @@
 """One conformance suite for every store."""
 
 import itertools
-import sqlite3
 import time
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
-import otel_claude
 from otel_claude.ledger.stores import open_store
 from otel_claude.ledger.stores.base import BATCH, GROWING, Account, Charge, Claim, Lease
 
@@ -148,23 +145,3 @@ def test_accounts_are_listed_by_how_full_they_are(opened):
     opened.settle("writer", [Charge(1, "hold", claims)])
     assert [(account.key, level.limit) for account, level in opened.fullest("group", 2)] == [("full", 5), ("half", 10)]
     assert len(opened.fullest("group", None)) == 3
-
-
-FORMAT_1 = Path(__file__).parent / "samples"
-
-
-def assert_format_1_opens_whole(store):
-    otel_claude.instrument(budgets=[otel_claude.Budget("all", usd=5, window="total", per="tenant")], store=store)
-    balance = otel_claude.balance("all", "acme")
-    assert (balance.spent, balance.estimated, balance.held) == (1.75, 0.25, 0)
-
-
-def test_a_sqlite_ledger_of_format_1_opens_whole(tmp_path):
-    sqlite3.connect(tmp_path / "ledger.db").executescript((FORMAT_1 / "ledger-1.sql").read_text()).connection.close()
-    assert_format_1_opens_whole(f"sqlite://{tmp_path}/ledger.db")
-
-
-def test_a_redis_ledger_of_format_1_opens_whole(redis_server):
-    for command in (FORMAT_1 / "ledger-1.redis").read_text().splitlines():
-        redis_server.client.execute_command(*command.split())
-    assert_format_1_opens_whole(redis_server.url)

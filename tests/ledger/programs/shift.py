@@ -1,4 +1,4 @@
-"""One of several workers that share a store and an API. It also runs on release 0.1, given that on its path."""
+"""One of several workers that share a store and an API. It also runs on an earlier release, given that on its path."""
 
 import json
 import sys

@@ -1,0 +1,36 @@
+-- Written by release 0.2. test_releases.py says what it holds.
+PRAGMA application_id = 1866689636;
+PRAGMA user_version = 1;
+BEGIN TRANSACTION;
+CREATE TABLE accounts (grp TEXT, key TEXT, spent INT DEFAULT 0, held INT DEFAULT 0, estimated INT DEFAULT 0,
+        cap INT, warned INT DEFAULT 0, expires INT, due REAL DEFAULT 1e+18, PRIMARY KEY (grp, key)) WITHOUT ROWID;
+INSERT INTO "accounts" VALUES('["all","usd",0,null]','"acme"',30000000,0,0,5000000000,0,0,1.79908534619499802594e+09);
+INSERT INTO "accounts" VALUES('["all","usd",0,null]','"globex"',2000000000,0,0,2000000000,0,0,1.0e+18);
+INSERT INTO "accounts" VALUES('["all","usd",0,null]','"initech"',0,10129350,0,5000000000,0,0,1.7990853462225427627e+09);
+INSERT INTO "accounts" VALUES('["all","usd",0,null]','"stark"',0,20258700,0,5000000000,0,0,1.79908528722676110261e+09);
+INSERT INTO "accounts" VALUES('["month","tokens",1798790400,1801468800]','null',2008,4086,0,1000000,0,1801641600,1.79908528722676110261e+09);
+CREATE TABLE batches (id TEXT PRIMARY KEY, record TEXT, expires REAL) WITHOUT ROWID;
+INSERT INTO "batches" VALUES('msgbatch_3cf502d2dd03c7d0aa78620d','{"id":"msgbatch_3cf502d2dd03c7d0aa78620d","lease":{"id":"batch.12b19e2a3a0376bc.5","claims":[[["[\"all\",\"usd\",0,null]","\"initech\"",0],5000000000,10129350,5000000000],[["[\"month\",\"tokens\",1798790400,1801468800]","null",1801641600],1000000,2043,1000000]],"estimate":[1799085286,"{\"agent\":\"nightly\",\"service_tier\":\"batch\",\"tenant\":\"initech\",\"model\":\"claude-sonnet-4-6\"}",[10129350,10129350,1,0,0,0,0,0,0]]},"labels":"\"agent\":\"nightly\",\"service_tier\":\"batch\",\"tenant\":\"initech\",","requests":1,"created":1799085286}',1.80254128622420573234e+09);
+CREATE TABLE controls (name TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID;
+INSERT INTO "controls" VALUES('limit:["all","usd","globex"]','2000000000');
+INSERT INTO "controls" VALUES('pauses','[[{"tenant": "umbrella"}, 1799085286]]');
+INSERT INTO "controls" VALUES('pauses-version','3dd331a34953c174');
+CREATE TABLE estimates (id TEXT PRIMARY KEY, deadline REAL, entry TEXT) WITHOUT ROWID;
+INSERT INTO "estimates" VALUES('12b19e2a3a0376bc.6',1.79908528722676110261e+09,'[1799085286,"{\"agent\":\"support\",\"tenant\":\"stark\",\"model\":\"claude-sonnet-4-6\"}",[20258700,20258700,1,0,0,0,0,0,0]]');
+INSERT INTO "estimates" VALUES('batch.12b19e2a3a0376bc.5',1.79925808622413039208e+09,'[1799085286,"{\"agent\":\"nightly\",\"service_tier\":\"batch\",\"tenant\":\"initech\",\"model\":\"claude-sonnet-4-6\"}",[10129350,10129350,1,0,0,0,0,0,0]]');
+CREATE TABLE history (length INT, start INT, key TEXT, nano INT, estimated INT, calls INT, input INT, cache_read INT, written_5m INT, written_1h INT, output INT, searches INT, PRIMARY KEY (length, start, key)) WITHOUT ROWID;
+INSERT INTO "history" VALUES(60,1799085240,'{"agent":"scan","fee":"ocr","tenant":"globex","model":null}',2000000000,0,0,0,0,0,0,0,0);
+INSERT INTO "history" VALUES(60,1799085240,'{"agent":"support","provider":"clinic","tenant":"acme","user":"ann","model":"claude-sonnet-4-6"}',30000000,0,2,10,0,0,0,1998,0);
+INSERT INTO "history" VALUES(86400,1799020800,'{"agent":"scan","fee":"ocr","tenant":"globex","model":null}',2000000000,0,0,0,0,0,0,0,0);
+INSERT INTO "history" VALUES(86400,1799020800,'{"agent":"support","provider":"clinic","tenant":"acme","user":"ann","model":"claude-sonnet-4-6"}',30000000,0,2,10,0,0,0,1998,0);
+CREATE TABLE holds (grp TEXT, key TEXT, id TEXT, amount INT, deadline REAL, PRIMARY KEY (grp, key, id)) WITHOUT ROWID;
+INSERT INTO "holds" VALUES('["all","usd",0,null]','"initech"','batch.12b19e2a3a0376bc.5',10129350,1.79925808622413039208e+09);
+INSERT INTO "holds" VALUES('["all","usd",0,null]','"stark"','12b19e2a3a0376bc.6',20258700,1.79908528722676110261e+09);
+INSERT INTO "holds" VALUES('["month","tokens",1798790400,1801468800]','null','12b19e2a3a0376bc.6',2043,1.79908528722676110261e+09);
+INSERT INTO "holds" VALUES('["month","tokens",1798790400,1801468800]','null','batch.12b19e2a3a0376bc.5',2043,1.79925808622413039208e+09);
+CREATE TABLE marks (grp TEXT, key TEXT, name TEXT, cap INT, times INT, expires INT, PRIMARY KEY (grp, key, name)) WITHOUT ROWID;
+INSERT INTO "marks" VALUES('["all","usd",0,null]','"globex"','0.8',2000000000,1,0);
+INSERT INTO "marks" VALUES('["all","usd",0,null]','"globex"','refused',2000000000,1,0);
+CREATE TABLE writers (id TEXT PRIMARY KEY, number INT, seen REAL) WITHOUT ROWID;
+INSERT INTO "writers" VALUES('12b19e2a3a0376bc',3,1.79908528621834301946e+09);
+COMMIT;
