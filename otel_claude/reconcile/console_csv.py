@@ -76,7 +76,7 @@ def _rows(text: str) -> Iterator[tuple[int, dict[str, str]]]:
     skipped, delimiter, headings = _headings(lines)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     for cells in reader:
-        number, cells = skipped + reader.line_num, [cell.strip().strip("\x1a") for cell in cells]
+        number, cells = skipped + reader.line_num, [" ".join(cell.strip("\x1a").split()) for cell in cells]
         row = {name: "" if cell in ("--", "-") else cell for name, cell in zip(headings, cells, strict=False)}
         if not row.get("model") and not any(map(str.isdigit, row.get(_DAY, ""))):  # an empty row, a total or a note
             continue

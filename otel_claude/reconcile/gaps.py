@@ -7,6 +7,7 @@ matter of volume: our estimates, calls that the two sides date differently, or c
 from __future__ import annotations
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from datetime import date, timedelta
@@ -18,7 +19,7 @@ from ..ledger import history
 from ..ledger.labels import COLUMNS, PROVIDER
 from ..ledger.stores.base import Store
 from ..pricing import NANO
-from ..pricing.names import read_name
+from ..pricing.names import NO_VERSION, read_name
 from ..pricing.rates import PriceList
 from .bill import KINDS, OTHER, SEARCH, TOKEN_KINDS, Bill, Line
 
@@ -115,10 +116,13 @@ def _identified(name: str | None) -> tuple[object, str | None]:
     """What is equal for all of a model's names, such as "Claude Sonnet 4.6", and a name as the API spells it."""
     if name is None:
         return None, None
+    spelt = name
     if " " in name:
-        name = "claude-" + name.lower().removeprefix("claude ").replace(" ", "-").replace(".", "-")
-    known = read_name(name)
-    return known.at_standard_speed() if known else name, name
+        spelt = "-".join(["claude", *re.findall(r"[a-z\d]+", name.lower().removeprefix("claude"))])
+    known = read_name(spelt)
+    if known is None or known.version == NO_VERSION:
+        return (spelt, spelt) if name.lower().startswith("claude") else (name, name)
+    return known.at_standard_speed(), spelt
 
 
 def _add(row: Row, spent: history.Row) -> None:

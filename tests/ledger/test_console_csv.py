@@ -56,6 +56,7 @@ FORMS = {
     "byte order mark": CLEAN.encode("utf-8-sig"),
     "Windows code page": saved().encode("cp1252", errors="replace"),
     "Unicode text": saved("\t").encode("utf-16"),
+    "no-break spaces": CLEAN.replace(" ", "\xa0"),
     "old Mac": CLEAN.replace("\n", "\r"),
     "American": saved(amount="${:,.2f}".format, day="{d.month}/{d.day}/{d:%y}"),
     "British": saved(day="{d:%d/%m/%Y} 00:00"),
