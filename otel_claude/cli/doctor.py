@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from importlib import import_module
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import typer
@@ -20,8 +20,10 @@ from rich.text import Text
 from .. import integrations
 from ..faults import log
 from ..integrations import INTEGRATIONS, SUPPORTING, Integration
-from ..settings import checked_settings
-from .terminal import escaped, fail, name, new_console, print_json, table
+from ..ledger.stores import open_store
+from ..ledger.stores.base import StoreError
+from .store import ConfigOption, StoreOption, read_settings, shown
+from .terminal import escaped, name, new_console, print_json, table
 
 COVERED, CALLS_ONLY, LEFT_OUT, UNSEEN, BROKEN = "covered", "calls only", "left out", "not covered", "broken"
 _COLOURS = {COVERED: "green", CALLS_ONLY: "yellow", LEFT_OUT: "yellow", UNSEEN: "yellow", BROKEN: "bold red"}
@@ -63,26 +65,47 @@ class Verdict(Struct, frozen=True):
     detail: str = ""
 
 
-def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False) -> None:
+def doctor(
+    store: StoreOption = None,
+    config: ConfigOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+) -> None:
     """Show which of this environment's clients and frameworks are covered.
 
-    It imports each one and puts the hooks on, makes no request, and exits with 1 if a hook does not fit.
+    It imports each one and puts the hooks on, makes no call to Claude, and exits with 1 if a hook does not fit.
+    It also warns of a Redis store that may evict keys.
     """
-    try:
-        settings = checked_settings({})
-    except (TypeError, ValueError) as error:
-        fail(str(error), 2)
+    settings = read_settings(config, store=store)
     wanted = integrations.chosen(settings.integrations, settings.disabled_integrations)
     with redirect_stdout(sys.stderr):  # some libraries print as they are imported
         hooked = list(_hooked(wanted))
     found = [_with_clients(verdict, hooked) for verdict in (*hooked, *_without_hooks())]
     verdicts = sorted(found, key=lambda verdict: verdict.package)
     is_sound = all(verdict.status != BROKEN for verdict in verdicts)
+    warnings = list(_store_warnings(settings.store))
     if as_json:
-        print_json({"ok": is_sound, "packages": msgspec.to_builtins(verdicts)})
+        print_json({"ok": is_sound, "packages": msgspec.to_builtins(verdicts), "warnings": warnings})
     else:
         _show(verdicts, is_sound)
+        for warning in warnings:
+            print(escaped(f"Warning: {warning}."))
     raise typer.Exit(0 if is_sound else 1)
+
+
+def _store_warnings(url: str) -> Iterator[str]:
+    if not url or url.startswith(("sqlite:", "memory:")):
+        return
+    try:
+        redis: Any = open_store(url)
+        policy = redis.eviction_policy()
+    except (StoreError, ValueError, ModuleNotFoundError) as error:
+        yield f"the store {shown(url)} could not be checked: {error}"
+        return
+    if policy not in (None, "noeviction"):
+        yield (
+            f"{shown(url)} has maxmemory-policy {policy}, so when it is full it may evict balances and history."
+            " Set it to noeviction"
+        )
 
 
 def _hooked(wanted: Collection[str]) -> Iterator[Verdict]:

@@ -84,3 +84,12 @@ def test_a_framework_is_no_better_covered_than_its_adapter_and_its_clients(tmp_p
     found = verdicts()[1]
     frameworks = [name for name, one in found.items() if one["integration"] in ("langchain", "smolagents", "strands")]
     assert {found[name]["status"] for name in ("agno", *frameworks)} == {"left out"}
+
+
+def test_it_warns_of_a_redis_that_may_evict_keys_or_is_down(redis_server, monkeypatch):
+    monkeypatch.setenv("OTEL_CLAUDE_STORE", redis_server.url)
+    assert json.loads(doctor("--json").stdout)["warnings"] == []
+    redis_server.client.config_set("maxmemory-policy", "volatile-lru")
+    assert "maxmemory-policy volatile-lru" in doctor().stdout
+    redis_server.stop()
+    assert "could not be checked" in doctor().stdout
