@@ -107,6 +107,11 @@ def test_a_request_reads_as_its_messages_twin_and_is_left_as_it_was(api, body):
         assert "tool_choice" not in changed and changed["messages"][-1]["content"][-1]["text"] == WRAP_UP_WORDS
 
 
+def feed(reader, chunk):
+    for frame in reader.split(chunk):
+        reader.read(frame)
+
+
 def damaged(value):
     """`value` with some of its parts swapped for nonsense."""
     nonsense = st.sampled_from([None, 1, "x", [], {}, [None], [[]], True])
@@ -143,7 +148,7 @@ def test_a_stream_split_anywhere_reads_as_the_plain_reply(api, path, body, size)
     early = []
     reader = api.stream_reader(early.append)
     for start in range(0, len(raw), size):
-        reader.feed(raw[start : start + size])
+        feed(reader, raw[start : start + size])
     streamed = reader.reply()
     assert reader.ended and streamed.measured and early == plain.uses and len(early) == 2
     assert (streamed.message["content"], streamed.usages) == (plain.message["content"], plain.usages)
@@ -220,7 +225,7 @@ def test_a_responses_stream_reads_the_same_whichever_events_a_relay_leaves_out(b
     whole = {"id": "r", "model": MODEL, "output": [SAID, CALL], "usage": {"input_tokens": 9, "output_tokens": 3}}
     reader = RESPONSES.stream_reader(lambda use: None)
     for event in [*before, {"type": last, "response": whole}]:
-        reader.feed(b"data: %b\n\n" % json.dumps(event).encode())
+        feed(reader, b"data: %b\n\n" % json.dumps(event).encode())
     reply = reader.reply()
     assert [(use.id, use.name, use.input) for use in reply.uses] == [("a", "search", {"q": 1})]
     assert (reader.ended, reply.measured, reply.model, reply.text_size) == (True, True, MODEL, 3)
@@ -232,10 +237,11 @@ def test_the_calls_of_a_chat_stream_may_interleave_or_share_a_number():
         return b"data: %b\r\n\r\n" % json.dumps({"choices": [{"delta": {"tool_calls": [call]}}]}).encode()
 
     reader = CHAT.stream_reader(lambda use: None)
-    reader.feed(
-        piece(0, '{"q"', id="a") + piece(1, '{"q": 2}', id="b") + piece(0, ": 1}") + piece(1, '{"q": 3}', id="c")
+    feed(
+        reader,
+        piece(0, '{"q"', id="a") + piece(1, '{"q": 2}', id="b") + piece(0, ": 1}") + piece(1, '{"q": 3}', id="c"),
     )
-    reader.feed(b"data: [DONE]\r\n\r\n")
+    feed(reader, b"data: [DONE]\r\n\r\n")
     assert [(use.id, use.input["q"]) for use in reader.reply().uses] == [("a", 1), ("b", 2), ("c", 3)]
 
 
