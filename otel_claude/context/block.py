@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import logging
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping
 from types import FrameType
 from typing import Any, Self, TypeVar, cast
 
 from .. import background
 from ..engine import runs
-from ..engine.conversations import Links
 from ..engine.setup import installed
 from ..faults import log_once
 from ..ledger.labels import Key, Keys, checked_key, checked_labels
@@ -25,12 +25,14 @@ from ..sinks import spans
 from ..sinks.findings import Finding
 from ..sinks.findings.sink import findings_of
 from ..sinks.profile import costs_of
-from . import generators, tracing
-from .callers import current_caller
-from .decorator import decorate
-from .scope import Binding, Scope, current_binding, is_left_behind, step_back
+from . import tracing
+from .scope import Binding, Scope, current_binding, current_caller, is_left_behind, running_scopes, step_back
 
 F = TypeVar("F")
+Function = Callable[..., Any]
+
+_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+_ENTERS_FOR_ITS_CALLER = {"__enter__", "__aenter__", "enter_context", "enter_async_context"}
 
 
 def run(
@@ -59,8 +61,7 @@ class Run:
     """What `run()` gives. Its totals include its children's, and can be read during the block and after it."""
 
     def __init__(self, keys: Keys, limits: Limits | None) -> None:
-        self._keys, self._state = keys, RunState.new(Links())
-        self._state.is_block, self._state.overrides, self._state.keys = True, limits, keys
+        self._keys, self._state = keys, runs.new_block(keys, limits)
         self._scope: Scope | None = None
 
     @property
@@ -116,12 +117,12 @@ class Run:
         return f"<Run {self._state.name!r}: {self.turns} turns, {self.tool_calls} tool calls, ${self.usd:.6f}>"
 
     def __call__(self, function: F) -> F:
-        return cast(F, decorate(function, lambda: Run(self._keys, self._state.overrides)))
+        return cast(F, _decorate(function, lambda: Run(self._keys, self._state.overrides)))
 
     def __enter__(self) -> Self:
         if self._scope is not None:
             raise RuntimeError("a run can be entered only once: call otel_claude.run(...) again")
-        state, generator = self._state, generators.generator_of(sys._getframe())
+        state, generator = self._state, _generator_of(sys._getframe())
         if installed.active is None and state.overrides is not None:
             log_once("bare", logging.WARNING, "run(limits=...) limits nothing until instrument() is called.")
         found = self._find(generator)
@@ -170,7 +171,7 @@ class Run:
                 or (generator is not None and generator.f_code is code)
                 or code.co_flags & inspect.CO_ASYNC_GENERATOR
             )
-            if not (is_apart and is_left_behind(here, generators.running_scopes())):
+            if not (is_apart and is_left_behind(here, running_scopes())):
                 break
             step_back(here)
         return here
@@ -181,10 +182,88 @@ class Run:
         state, is_elsewhere = self._state, found.caller != current_caller()
         scope: Scope | None = found.scope
         if not found.scope.is_open and not self._is_anothers(found.scope):
-            state.keys = found.scope.run.keys | state.keys
+            runs.take_keys(state, found.scope.run)
         while scope is not None and not (scope.is_open and not (is_elsewhere and self._is_anothers(scope))):
             if scope.is_open and installed.active and scope.run.limits(installed.active.limits).has_cap:
                 message = "A block for tenant %.80r began in a task or thread of tenant %.80r, and is free of its cap."
                 log_once("other tenant", logging.WARNING, message, state.tenant, scope.run.tenant)
             scope = scope.outer
         return scope
+
+
+def _generator_of(entering: FrameType | None) -> FrameType | None:
+    """The generator whose `with` statement this is, if it is one's. Context managers in between are looked through."""
+    while entering is not None:
+        caller = entering.f_back
+        is_managers_body = (
+            entering.f_code.co_flags & _GENERATOR and caller and caller.f_globals.get("__name__") == "contextlib"
+        )
+        if not is_managers_body and entering.f_code.co_name not in _ENTERS_FOR_ITS_CALLER:
+            return entering if entering.f_code.co_flags & _GENERATOR else None
+        entering = caller
+    return None
+
+
+def _decorate(function: Any, new_block: Callable[[], Run]) -> Any:
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(_decorate(function.__func__, new_block))
+    if not callable(function) or isinstance(function, type):
+        raise TypeError(f"@otel_claude.run(...) goes on a function, not a {type(function).__name__}")
+    for is_its_function, _, around in _KINDS:
+        if is_its_function(function):
+            return functools.wraps(function)(around(function, new_block))
+
+    @functools.wraps(function)
+    def in_block(*args: Any, **kwargs: Any) -> Any:
+        with new_block():
+            value = function(*args, **kwargs)
+        for _, is_its_value, around in _KINDS:  # another decorator may have hidden the function's kind
+            if is_its_value(value):
+                return around(lambda: value, new_block)()
+        return value
+
+    return in_block
+
+
+def _coroutine(function: Function, new_block: Callable[[], Run]) -> Function:
+    async def in_block(*args: Any, **kwargs: Any) -> Any:
+        with new_block():
+            return await function(*args, **kwargs)
+
+    return in_block
+
+
+def _generator(function: Function, new_block: Callable[[], Run]) -> Function:
+    def in_block(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        with new_block():
+            return (yield from function(*args, **kwargs))
+
+    return in_block
+
+
+def _async_generator(function: Function, new_block: Callable[[], Run]) -> Function:
+    async def in_block(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        with new_block():  # there is no `yield from` for these, so it is spelled out
+            inner = function(*args, **kwargs)
+            step = inner.asend(None)
+            while True:
+                try:
+                    item = await step
+                except StopAsyncIteration:
+                    return
+                try:
+                    step = inner.asend((yield item))
+                except GeneratorExit:
+                    await inner.aclose()
+                    raise
+                except BaseException as error:
+                    step = inner.athrow(error)
+
+    return in_block
+
+
+_KINDS: list[tuple[Function, Function, Function]] = [
+    (inspect.iscoroutinefunction, inspect.iscoroutine, _coroutine),
+    (inspect.isgeneratorfunction, inspect.isgenerator, _generator),
+    (inspect.isasyncgenfunction, inspect.isasyncgen, _async_generator),
+]

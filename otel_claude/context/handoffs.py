@@ -16,9 +16,20 @@ from ..engine.setup import installed
 from ..faults import contained
 from ..hooks import Args, Function, Hook, Kwargs
 from ..ledger.holds import Hold
-from . import generators, tracing
-from .callers import NewJob
-from .scope import Binding, Tenure, binding, current_binding, handed_on, lent, open_streams, step_back, step_into
+from . import tracing
+from .scope import (
+    Binding,
+    NewJob,
+    Tenure,
+    binding,
+    current_binding,
+    handed_on,
+    in_generators,
+    lent,
+    open_streams,
+    step_back,
+    step_into,
+)
 
 
 def attach_threads() -> None:
@@ -81,14 +92,14 @@ def _apply(original: Function, _: object, args: Args, kwargs: Kwargs) -> Any:
 def _create_task(original: Function, _: object, args: Args, kwargs: Kwargs) -> Any:
     """A task copies its creator's context, which may lack a generator's block, or have one that is over."""
     _put_right(kwargs.get("context"))
-    if binding.get() is None and not generators.open_scopes:
+    if binding.get() is None and not in_generators:
         return original(*args, **kwargs)
     return _with_binding(handed_on(), original, args, kwargs)
 
 
 def _call_soon_threadsafe(original: Function, _: object, args: Args, kwargs: Kwargs) -> Any:
     """This is how a thread hands work to a loop, so it is no callback that merely comes later."""
-    here = handed_on() if binding.get() is not None or generators.open_scopes else None
+    here = handed_on() if binding.get() is not None or in_generators else None
     if here is None or here.tenure is not Tenure.ENTERED:
         return original(*args, **kwargs)
     return _with_binding(here._replace(tenure=Tenure.GIVEN), original, args, kwargs)
@@ -164,7 +175,7 @@ def _pickles_jobs(pool: type) -> bool:
 
 def _put_right(copied: object) -> None:
     """For a context that was copied for the work before we had looked at the stack."""
-    if isinstance(copied, Context) and (copied.get(binding) is not None or generators.open_scopes):
+    if isinstance(copied, Context) and (copied.get(binding) is not None or in_generators):
         with suppress(RuntimeError):  # it is in use, so it is no fresh copy
             copied.run(lambda: binding.set(handed_on()))
 

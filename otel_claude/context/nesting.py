@@ -15,12 +15,11 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple
 
-from ..engine.rounds import is_form
+from ..engine.rounds import take_guest
 from ..engine.turn import Turn
-from ..runs.state import Caller, Loop, Round
+from ..runs.state import Caller, Loop
 
 _MOST_WAITING = 16
-_MOST_GUESTS = 10_000
 
 
 class Place(NamedTuple):
@@ -47,19 +46,11 @@ def place(turn: Turn, has_tools: bool) -> None:
         if other.stack != stack if other.caller == caller else _is_alive(other):
             around.append(other)
             if turn.answers is None:
-                _enter(turn, round, other.caller != caller or _holds(stack, other.stack))
+                take_guest(turn, round, other.caller != caller or _holds(stack, other.stack))
     if has_tools:
         task = asyncio.current_task() if turn.origin.event_loop is not None else None
         around.append(Place(weakref.ref(loop), caller, weakref.ref(task) if task else None, stack))
     _places.set(tuple(around[-_MOST_WAITING:]))
-
-
-def _enter(turn: Turn, round: Round, is_deeper: bool) -> None:
-    guest, host = turn.run.lineage[-1], round.loop.run
-    if is_deeper and round.calls and not is_form(round):
-        turn.loop.go_inside(round.calls[0])
-    if not host.is_block and guest not in host.lineage and guest.tenant is None and len(round.guests) < _MOST_GUESTS:
-        round.guests[guest] = None
 
 
 def _is_alive(other: Place) -> bool:

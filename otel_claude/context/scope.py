@@ -1,9 +1,19 @@
-"""The block, and the tool call, that the running code is in."""
+"""Where the running code is: its thread or task, its block, and its tool call.
+
+A context variable does not follow a generator, so a block in one is also filed under the generator's frame. A server
+may resume a generator in a fresh context each time, and a generator that yields leaves its block's value with whoever
+drove it. While there are such blocks, the stack has the last word.
+"""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+import contextlib
+import itertools
+import sys
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar, Token
 from enum import Enum, auto
 from types import CodeType, FrameType
@@ -11,14 +21,18 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from .. import forks
 from ..engine.inputs import Origin
 from ..ledger.holds import Hold, open_holds
 from ..runs.state import Caller, RunState, ToolCall
 from ..runs.tracker import tracker
-from . import generators, tracing
-from .callers import current_caller, in_loop_callback
+from . import tracing
 
 _MOST_OPEN_STREAMS = 16
+_MANAGER_ENTERS = (
+    contextlib._GeneratorContextManager.__enter__.__code__,
+    contextlib._AsyncGeneratorContextManager.__aenter__.__code__,
+)
 
 
 class Scope(Struct, eq=False):
@@ -28,6 +42,8 @@ class Scope(Struct, eq=False):
     span: object
     outer: Scope | None
     call: ToolCall | None = None
+    frameworks_name: str | None = None
+    """Its run's name, where a framework gave that and no block did."""
     generator: CodeType | None = None
     """The code of the generator that the block is in."""
     is_managers: bool = False
@@ -42,12 +58,9 @@ class Scope(Struct, eq=False):
     def enter(self, generator: FrameType | None = None) -> None:
         self.generation, self.ambient_span, displaced = tracker.generation, tracing.current_span(), binding.get()
         if generator is not None:
-            self.generator, self._frame, self.is_managers = (
-                generator.f_code,
-                generator,
-                generators.is_started_by_manager(generator),
-            )
-            generators.open_scopes.setdefault(generator, []).append(self)
+            self.generator, self._frame = generator.f_code, generator
+            self.is_managers = any(frame.f_code in _MANAGER_ENTERS for frame in _stack(generator))
+            in_generators.setdefault(generator, []).append(self)
         while generator is None and displaced is not None and not displaced.scope.is_open:
             displaced = displaced.displaced  # or jobs that each start the next would keep them all alive
         token = binding.set(Binding(self, current_caller(), Tenure.ENTERED, displaced, self.ambient_span))
@@ -56,10 +69,10 @@ class Scope(Struct, eq=False):
     def leave(self) -> None:
         self.is_open, frame, tokens, self._frame, self._tokens = False, self._frame, self._tokens, None, None
         if frame is not None:
-            inside = generators.open_scopes.get(frame, [])
+            inside = in_generators.get(frame, [])
             inside[:] = [scope for scope in inside if scope is not self]
             if not inside:
-                generators.open_scopes.pop(frame, None)
+                in_generators.pop(frame, None)
             if (here := binding.get()) is not None and here.scope is self:
                 step_back(here)
         elif tokens is not None:
@@ -100,6 +113,9 @@ class Binding(NamedTuple):
 binding: ContextVar[Binding | None] = ContextVar("otel_claude.binding", default=None)
 open_streams: ContextVar[tuple[Hold, ...]] = ContextVar("otel_claude.streams", default=())
 """The holds of streams that were opened in this context, or in the one that started its task or job."""
+in_generators: dict[FrameType, list[Scope]] = {}
+"""The open blocks that are in a generator, by its frame."""
+forks.in_child(in_generators.clear)
 
 
 def origin() -> Origin:
@@ -118,9 +134,9 @@ def current_binding() -> Binding | None:
     here = binding.get()
     while here is not None and _has_lapsed(here):
         here = step_back(here)
-    if not generators.open_scopes:
+    if not in_generators:
         return here
-    running, own = generators.running_scopes(), here
+    running, own = running_scopes(), here
     while own is not None and (_has_lapsed(own) or is_left_behind(own, running)):
         own = own.displaced
     while (own is not None or running) and here is not None and here is not own:
@@ -140,7 +156,7 @@ def is_left_behind(here: Binding, running: Sequence[Scope]) -> bool:
 def handed_on() -> Binding | None:
     """The binding for a task or job that is started here. One that a generator only left behind is merely lent."""
     here = current_binding()
-    if here is not None and here.scope.generator is not None and is_left_behind(here, generators.running_scopes()):
+    if here is not None and here.scope.generator is not None and is_left_behind(here, running_scopes()):
         return here._replace(tenure=Tenure.LENT)
     return here
 
@@ -178,4 +194,55 @@ def _has_lapsed(here: Binding) -> bool:
         return True
     if here.scope.is_open or here.tenure is Tenure.GIVEN:
         return False
-    return here.tenure is Tenure.LENT or here.caller == current_caller() or in_loop_callback()
+    if here.tenure is Tenure.LENT or here.caller == current_caller():
+        return True
+    loop = asyncio._get_running_loop()
+    return loop is not None and asyncio.current_task(loop) is None  # a loop's callback
+
+
+def running_scopes() -> list[Scope]:
+    """The blocks of the generators that are running here, the innermost first."""
+    frames = [frame for frame in _stack(sys._getframe(1)) if frame in in_generators]
+    return [scope for frame in frames for scope in reversed(in_generators.get(frame, ()))]
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+# Python uses the IDs of threads and tasks again, so they get numbers of ours.
+
+_numbers = itertools.count(1)
+_tasks: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+
+
+class _Worker(threading.local):
+    def __init__(self) -> None:
+        self.caller = Caller(next(_numbers), 0)
+
+
+_worker = _Worker()
+
+
+def current_caller() -> Caller:
+    loop, task = asyncio._get_running_loop(), None
+    if loop is not None:
+        task = asyncio.current_task(loop)
+    elif "trio" in sys.modules:
+        with contextlib.suppress(RuntimeError, AttributeError):  # not in a task, or still being imported
+            task = sys.modules["trio"].lowlevel.current_task()
+    if task is None:
+        return _worker.caller
+    return Caller(_worker.caller.thread, _tasks.get(task) or _tasks.setdefault(task, next(_numbers)))
+
+
+class NewJob:
+    """A pool's thread is another caller for each job."""
+
+    def __enter__(self) -> None:
+        self._before, _worker.caller = _worker.caller, Caller(next(_numbers), 0)
+
+    def __exit__(self, *_: object) -> None:
+        _worker.caller = self._before

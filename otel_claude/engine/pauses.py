@@ -1,13 +1,33 @@
-"""Tool calls that wait for an approval. Each is counted where it is at last run, in whatever run or process."""
+"""Runs and tool calls that wait for an approval. A call is counted where it is at last run, in whatever process."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
+from cachetools import LRUCache
+
+from ..ledger.holds import spend
+from ..ledger.units import Amounts
 from ..runs.state import RunState, ToolCall
 from ..runs.tracker import tracker
 from .rounds import claim_count
 
 _PAUSED = "paused calls"
 """The note on an outermost run: the calls that wait, by ID."""
+_paused_runs: LRUCache[Hashable, tuple[Amounts, int]] = LRUCache(100_000)
+"""What each has used, and its tool calls."""
+
+
+def pause_run(run: RunState, conversation: Hashable) -> None:
+    """A program that approves everything must not get a fresh cap each time."""
+    with tracker.lock:
+        _paused_runs[conversation, run.name, run.tenant] = run.used, run.earlier_tool_calls + run.tool_calls
+
+
+def resume_run(run: RunState, conversation: Hashable) -> None:
+    with tracker.lock:
+        used, run.earlier_tool_calls = _paused_runs.pop((conversation, run.name, run.tenant), ((0, 0), 0))
+    spend([run], (0, 0), unseen=used)
 
 
 def open_calls(run: RunState) -> list[ToolCall]:
@@ -21,7 +41,7 @@ def pause_unbegun(calls: list[ToolCall]) -> None:
         if call.started_at is None:
             pause(call)
         else:
-            _count_no_more(call)
+            tracker.count_elsewhere([call])  # the run that resumes this one would count the round again
 
 
 def pause(call: ToolCall) -> None:
@@ -31,7 +51,7 @@ def pause(call: ToolCall) -> None:
         if claim_count(call):
             call.started_at = call.ended_at = None
             lineage[-1].notes.setdefault(_PAUSED, {})[call.id] = call
-            _count_no_more(call)
+            tracker.count_elsewhere([call])
             for run in lineage:
                 run.tool_calls -= 1
 
@@ -50,8 +70,3 @@ def count_by_result(call: ToolCall) -> None:
     """For a paused call that will never be run here, since its work is done elsewhere."""
     with tracker.lock:
         tracker.counted_elsewhere.pop((call.id, call.signature), None)
-
-
-def _count_no_more(call: ToolCall) -> None:
-    """The run that resumes this one meets its loop halfway, and would count the round again."""
-    tracker.count_elsewhere([call])

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .turn import Turn
 
 TOOL_ERROR, INFERRED_ERROR = "tool_error", "inferred_error"
+_MOST_GUESTS = 10_000
 _PAUSES = ("pause_turn", "compaction", "server_timeout")
 _MOST_CALLS = 256
 
@@ -198,6 +199,15 @@ def answer(turn: Turn, round: Round, body: Json, messages: list[Any]) -> None:
     if round.calls:
         _count_results(turn, round, body, messages)
     round.turns, round.streaks, round.notes = turn.loop.turns, turn.loop.streaks, None
+
+
+def take_guest(turn: Turn, round: Round, is_deeper: bool) -> None:
+    """The turn begins a loop where the round's tools would run."""
+    guest, host = turn.run.lineage[-1], round.loop.run
+    if is_deeper and round.calls and not is_form(round):
+        turn.loop.go_inside(round.calls[0])
+    if not host.is_block and guest not in host.lineage and guest.tenant is None and len(round.guests) < _MOST_GUESTS:
+        round.guests[guest] = None
 
 
 def _pay_for(turn: Turn, guests: dict[Any, None]) -> None:

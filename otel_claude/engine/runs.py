@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 from .. import background
 from ..faults import contained
+from ..ledger.labels import Keys
 from ..runs import tracker as tracking
+from ..runs.limits import Limits
 from ..runs.state import Loop, Phase, Round, RunState
 from ..runs.tracker import tracker
 from . import conversations, rounds
@@ -18,6 +20,23 @@ if TYPE_CHECKING:
     from .turn import Turn
 
 STOPPED = "LimitExceeded"
+
+
+def new_block(keys: Keys, limits: Limits | None) -> RunState:
+    run = RunState.new(conversations.Links())
+    run.is_block, run.overrides, run.keys = True, limits, keys
+    return run
+
+
+def take_keys(run: RunState, earlier: RunState) -> None:
+    """For a block that begins in one which has exited."""
+    run.keys = earlier.keys | run.keys
+
+
+def pass_stop_out(run: RunState) -> None:
+    """For a framework's run, since a block around it is all that its user can ask."""
+    if run.stopped_by and run.parent:
+        run.parent.stopped_by = run.stopped_by
 
 
 def open_block(run: RunState, parent: RunState | None, outer_span: object) -> None:

@@ -88,6 +88,11 @@ def begin(call: ToolCall, span: object = None, at: int | None = None) -> None:
     installed.latest.emit(ToolBegan(call, span))
 
 
+def rest(call: ToolCall) -> None:
+    """Its time ends here, unless it is tried again."""
+    call.ended_at = time.time_ns()
+
+
 def finish(
     call: ToolCall, at: int, error: str | None, content: object = None, *, is_final: bool = False, raised: bool = False
 ) -> None:

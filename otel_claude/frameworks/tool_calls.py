@@ -42,7 +42,8 @@ class ToolHandling(Watch):
     def stop_work(self, error: str | None) -> None:
         self.error = error
         if self._timed is not None and self._call is not None:
-            self._call.ended_at, self._timed.goes_on = time.time_ns(), True
+            tools.rest(self._call)
+            self._timed.goes_on = True
             self._timed.__exit__(None)
 
     def end(self, error: BaseException | None) -> None:
