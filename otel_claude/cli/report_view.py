@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ..formats.outline import OTHER
+from ..formats.prompt import OTHER
 from ..pricing.cost import LIST
 from ..profile.costs import FEES
 from ..report.findings import FindingRow, subject

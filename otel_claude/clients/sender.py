@@ -21,7 +21,7 @@ from ..engine.setup import installed
 from ..engine.turn import Turn
 from ..faults import contained, report_fault
 from ..formats.encoding import Json
-from ..formats.history import Tail, read_tail
+from ..formats.prompt import Tail, read_tail
 from ..offload import finished, in_background
 from ..sinks import spans
 from ..stop import LimitExceeded
@@ -44,7 +44,7 @@ def begin_turn(
     try:
         place = place or origin()
         turn = Turn.begin(setup, endpoint(), place, body, tail or read_tail(body.get("messages") or ()), at)
-        nesting.place(turn, bool(body.get("tools") or turn.position))
+        nesting.place(turn, bool(body.get("tools") or turn.thread))
         return turn
     except Exception as error:
         if must_refuse("Beginning a turn", error, setup, None if place is None else [place.run] if place.run else []):

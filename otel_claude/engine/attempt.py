@@ -45,7 +45,7 @@ from ..pricing.cost import Bill
 from ..runs.state import WrapUp
 from ..runs.tracker import tracker
 from ..stop import LimitExceeded, Stop
-from . import charging, follow_ups, holding, reading, replies, stops, wrap_up
+from . import charging, conversations, holding, reading, rounds, stops, wrap_up
 from .charging import NO_REPLY, Output
 from .events import AttemptFailed, AttemptSent, AttemptSettled, ReplyRefused, RequestRead
 from .failing import FAULT, must_refuse
@@ -109,7 +109,7 @@ class Attempt(Struct, eq=False):
             self._guarded("Answering a round", turn.answer_round, body, request)
             turn.prompt = reading.prompt_of(turn, body, request)
             if turn.answers is None:
-                self._guarded("Following an earlier loop", follow_ups.take_over, turn, body, request)
+                self._guarded("Following an earlier loop", conversations.take_over, turn, body, request)
         self.prompt = turn.prompt
         if turn.reply is not None:  # a resume or a fallback carries what the earlier attempts wrote
             self.prompt = replace(turn.prompt, cautious=turn.prompt.cautious + sum(one.output for one in turn.bills))
@@ -190,7 +190,7 @@ class Attempt(Struct, eq=False):
     def saw_tool_use(self, use: ToolUse) -> None:
         """A streamed call may be run before its reply has ended."""
         if self.state is State.SENT and self.turn.generation == tracker.generation:
-            replies.ask(self.turn, self.request, [use])
+            rounds.ask(self.turn, self.request, [use])
             self._early_uses.append(use.id)
 
     def settle(self, reply: Reply | None, error: str | None, output: Output | None = None) -> None:
@@ -229,7 +229,7 @@ class Attempt(Struct, eq=False):
     def _follow(self, reply: Reply, paid: Bill) -> None:
         turn, plan = self.turn, self.plan
         try:
-            replies.follow(turn, self.request, reply, paid, self._early_uses, self.sent_at)
+            conversations.follow(turn, self.request, reply, paid, self._early_uses, self.sent_at)
             if turn.wraps_up is not None and reply.complete and self.delivery.can_change:
                 turn.loop.wrap_up = WrapUp.ANSWERED
             if plan is not None and (room := plan.lowered_by) is not None and reply.stop_reason == "max_tokens":

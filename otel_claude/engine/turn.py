@@ -79,10 +79,6 @@ class Turn(Struct, eq=False):
     def has_ended(self) -> bool:
         return not self._unfinished
 
-    @property
-    def position(self) -> Counted | None:
-        return self.thread
-
     def seconds_to(self, at: int | None) -> float | None:
         """From its start, less its wait for a hold, which is no part of the model's time."""
         return None if at is None else max(0, (at - self.started_at) / 1e9 - self.waited)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -85,11 +84,3 @@ def signature(name: str, tool_input: object) -> int:
 
 def utf8_size(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode(errors="replace"))
-
-
-_DENSE = (string.digits + string.punctuation).encode()
-
-
-def text_tokens(text: bytes) -> float:
-    """For output: a token for every 3 bytes. Digits and punctuation count twice, as code and data take more."""
-    return (2 * len(text) - len(text.translate(None, _DENSE))) / 3

@@ -136,7 +136,7 @@ def parts(message: Any) -> tuple[Any, str | Sequence[Any]]:
         role, content = message.get("role"), message.get("content")
     else:
         role, content = field(message, "role"), field(message, "content")
-    if isinstance(content, list | str | Sequence):
+    if type(content) is list or isinstance(content, (str, Sequence)):
         return role, content
     if isinstance(content, Iterator):
         raise OneShotContent
@@ -311,7 +311,7 @@ def marker_ttl(marker: object) -> int:
 
 def as_blocks(content: object) -> Sequence[Any]:
     """The API takes a string for one block of text."""
-    if isinstance(content, list | tuple):
+    if isinstance(content, (list, tuple)):
         return content
     return [{"type": "text", "text": content}] if content else []
 

@@ -10,17 +10,19 @@ from typing import NamedTuple
 from weakref import WeakSet
 
 from .. import forks
-from ..formats.outline import (
+from ..formats.prompt import (
     FIVE_MINUTES,
+    MOST_BYTES,
     NO_CACHE,
     ONE_HOUR,
     TOOL_PREFIX,
+    UNSEEN_TOKENS,
     Block,
     Breakpoint,
+    Prompt,
     cautious_tokens,
     size_of,
 )
-from ..formats.prompt import MOST_BYTES, UNSEEN_TOKENS, Prompt
 from ..formats.reply import Reply, Usage
 from ..formats.request import Request
 

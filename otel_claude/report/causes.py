@@ -22,7 +22,7 @@ from math import isclose, log
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from ..formats.outline import ASSISTANT, OTHER
+from ..formats.prompt import ASSISTANT, OTHER
 from ..profile.costs import FEES
 from .families import Family
 from .record import TurnEntry

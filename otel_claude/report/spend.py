@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..formats.outline import OTHER
+from ..formats.prompt import OTHER
 from ..profile.costs import FEES
 from .record import NANO_DIGITS, ModelEntry, RunEntry, TurnEntry
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from ..engine.events import EXACT, FAILED, INFERRED, UNANSWERED
-from ..formats.outline import TOOL_PREFIX
+from ..formats.prompt import TOOL_PREFIX
 from .distribution import Distribution
 
 HEALTHY_FAILURE_RATE = 0.05

@@ -8,7 +8,7 @@ from datetime import datetime
 from math import ceil, floor, log10
 from typing import NamedTuple
 
-from ...formats.outline import ASSISTANT, OTHER, SYSTEM, TOOL_DEFINITIONS, TOOL_PREFIX, USER
+from ...formats.prompt import ASSISTANT, OTHER, SYSTEM, TOOL_DEFINITIONS, TOOL_PREFIX, USER
 from ...profile.costs import FEES
 from ...report.record import TurnEntry
 from ...report.summary import Report
