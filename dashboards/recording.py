@@ -33,7 +33,10 @@ def growth(selector: str, window: str, delay: str = "") -> str:
     Only a series that restarted is extrapolated. A `delay` ends the window that long ago, and is in a smaller unit.
     """
     inside = f"{selector}[{window}]" + (f" offset {delay}" if delay else "")
-    before = f"last_over_time({selector}[{_LONGEST_GAP}] offset {window}{delay})"
+    then = f"offset {window}{delay}"
+    # An older sample stands in for a failed scrape. But a series that a good scrape lacked went with its process.
+    older = f"last_over_time({selector}[{_LONGEST_GAP}] {then}) unless on (job, instance) up {then} == 1"
+    before = f"(\n  {selector} {then}\n  or {older}\n)"
     return (
         f"(increase({inside}) and resets({inside}) > 0)\n"
         f"or (last_over_time({inside}) - {before}) >= 0\n"

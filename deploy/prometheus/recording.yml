@@ -21,7 +21,10 @@ groups:
         expr: |
           sum by (job) (
             (increase(otel_claude_cost_usd_total[15m]) and resets(otel_claude_cost_usd_total[15m]) > 0)
-            or (last_over_time(otel_claude_cost_usd_total[15m]) - last_over_time(otel_claude_cost_usd_total[1h] offset 15m)) >= 0
+            or (last_over_time(otel_claude_cost_usd_total[15m]) - (
+              otel_claude_cost_usd_total offset 15m
+              or last_over_time(otel_claude_cost_usd_total[1h] offset 15m) unless on (job, instance) up offset 15m == 1
+            )) >= 0
             or last_over_time(otel_claude_cost_usd_total[15m])
           )
 
@@ -29,7 +32,10 @@ groups:
         expr: |
           sum by (job, gen_ai_agent_name) (
             (increase(otel_claude_cost_usd_total[30m]) and resets(otel_claude_cost_usd_total[30m]) > 0)
-            or (last_over_time(otel_claude_cost_usd_total[30m]) - last_over_time(otel_claude_cost_usd_total[1h] offset 30m)) >= 0
+            or (last_over_time(otel_claude_cost_usd_total[30m]) - (
+              otel_claude_cost_usd_total offset 30m
+              or last_over_time(otel_claude_cost_usd_total[1h] offset 30m) unless on (job, instance) up offset 30m == 1
+            )) >= 0
             or last_over_time(otel_claude_cost_usd_total[30m])
           )
 
@@ -37,7 +43,10 @@ groups:
         expr: |
           sum by (job, gen_ai_agent_name) (
             (increase(otel_claude_cost_cache_miss_usd_total[30m]) and resets(otel_claude_cost_cache_miss_usd_total[30m]) > 0)
-            or (last_over_time(otel_claude_cost_cache_miss_usd_total[30m]) - last_over_time(otel_claude_cost_cache_miss_usd_total[1h] offset 30m)) >= 0
+            or (last_over_time(otel_claude_cost_cache_miss_usd_total[30m]) - (
+              otel_claude_cost_cache_miss_usd_total offset 30m
+              or last_over_time(otel_claude_cost_cache_miss_usd_total[1h] offset 30m) unless on (job, instance) up offset 30m == 1
+            )) >= 0
             or last_over_time(otel_claude_cost_cache_miss_usd_total[30m])
           )
 
@@ -45,7 +54,10 @@ groups:
         expr: |
           sum by (job, gen_ai_request_model, error_type) (
             (increase(otel_claude_attempts_total[10m]) and resets(otel_claude_attempts_total[10m]) > 0)
-            or (last_over_time(otel_claude_attempts_total[10m]) - last_over_time(otel_claude_attempts_total[1h] offset 10m)) >= 0
+            or (last_over_time(otel_claude_attempts_total[10m]) - (
+              otel_claude_attempts_total offset 10m
+              or last_over_time(otel_claude_attempts_total[1h] offset 10m) unless on (job, instance) up offset 10m == 1
+            )) >= 0
             or last_over_time(otel_claude_attempts_total[10m])
           )
 
@@ -53,7 +65,10 @@ groups:
         expr: |
           sum by (job, gen_ai_tool_name, outcome) (
             (increase(otel_claude_tool_calls_total[10m]) and resets(otel_claude_tool_calls_total[10m]) > 0)
-            or (last_over_time(otel_claude_tool_calls_total[10m]) - last_over_time(otel_claude_tool_calls_total[1h] offset 10m)) >= 0
+            or (last_over_time(otel_claude_tool_calls_total[10m]) - (
+              otel_claude_tool_calls_total offset 10m
+              or last_over_time(otel_claude_tool_calls_total[1h] offset 10m) unless on (job, instance) up offset 10m == 1
+            )) >= 0
             or last_over_time(otel_claude_tool_calls_total[10m])
           )
 
@@ -61,7 +76,10 @@ groups:
         expr: |
           sum by (job, gen_ai_tool_name) (
             (increase(gen_ai_execute_tool_duration_seconds_count[15m]) and resets(gen_ai_execute_tool_duration_seconds_count[15m]) > 0)
-            or (last_over_time(gen_ai_execute_tool_duration_seconds_count[15m]) - last_over_time(gen_ai_execute_tool_duration_seconds_count[1h] offset 15m)) >= 0
+            or (last_over_time(gen_ai_execute_tool_duration_seconds_count[15m]) - (
+              gen_ai_execute_tool_duration_seconds_count offset 15m
+              or last_over_time(gen_ai_execute_tool_duration_seconds_count[1h] offset 15m) unless on (job, instance) up offset 15m == 1
+            )) >= 0
             or last_over_time(gen_ai_execute_tool_duration_seconds_count[15m])
           )
 
@@ -69,7 +87,10 @@ groups:
         expr: |
           histogram_quantile(0.99, sum by (le, job, gen_ai_tool_name) (
             (increase(gen_ai_execute_tool_duration_seconds_bucket[15m]) and resets(gen_ai_execute_tool_duration_seconds_bucket[15m]) > 0)
-            or (last_over_time(gen_ai_execute_tool_duration_seconds_bucket[15m]) - last_over_time(gen_ai_execute_tool_duration_seconds_bucket[1h] offset 15m)) >= 0
+            or (last_over_time(gen_ai_execute_tool_duration_seconds_bucket[15m]) - (
+              gen_ai_execute_tool_duration_seconds_bucket offset 15m
+              or last_over_time(gen_ai_execute_tool_duration_seconds_bucket[1h] offset 15m) unless on (job, instance) up offset 15m == 1
+            )) >= 0
             or last_over_time(gen_ai_execute_tool_duration_seconds_bucket[15m])
           )) >= 0
 
@@ -77,7 +98,10 @@ groups:
         expr: |
           sum by (job, gen_ai_agent_name) (
             (increase(gen_ai_invoke_agent_inference_calls_count[30m]) and resets(gen_ai_invoke_agent_inference_calls_count[30m]) > 0)
-            or (last_over_time(gen_ai_invoke_agent_inference_calls_count[30m]) - last_over_time(gen_ai_invoke_agent_inference_calls_count[1h] offset 30m)) >= 0
+            or (last_over_time(gen_ai_invoke_agent_inference_calls_count[30m]) - (
+              gen_ai_invoke_agent_inference_calls_count offset 30m
+              or last_over_time(gen_ai_invoke_agent_inference_calls_count[1h] offset 30m) unless on (job, instance) up offset 30m == 1
+            )) >= 0
             or last_over_time(gen_ai_invoke_agent_inference_calls_count[30m])
           )
 
@@ -85,6 +109,9 @@ groups:
         expr: |
           histogram_quantile(0.9, sum by (le, job, gen_ai_agent_name) (
             (increase(gen_ai_invoke_agent_inference_calls_bucket[30m]) and resets(gen_ai_invoke_agent_inference_calls_bucket[30m]) > 0)
-            or (last_over_time(gen_ai_invoke_agent_inference_calls_bucket[30m]) - last_over_time(gen_ai_invoke_agent_inference_calls_bucket[1h] offset 30m)) >= 0
+            or (last_over_time(gen_ai_invoke_agent_inference_calls_bucket[30m]) - (
+              gen_ai_invoke_agent_inference_calls_bucket offset 30m
+              or last_over_time(gen_ai_invoke_agent_inference_calls_bucket[1h] offset 30m) unless on (job, instance) up offset 30m == 1
+            )) >= 0
             or last_over_time(gen_ai_invoke_agent_inference_calls_bucket[30m])
           )) >= 0

@@ -11,7 +11,10 @@ groups:
           sum by (job, gen_ai_operation_name, gen_ai_provider_name, model, response_model, error_type) (
             label_replace(label_replace(sum by (job, gen_ai_operation_name, gen_ai_provider_name, gen_ai_request_model, gen_ai_response_model, error_type) (
               (increase(gen_ai_client_inference_duration_seconds_count[1m] offset 30s) and resets(gen_ai_client_inference_duration_seconds_count[1m] offset 30s) > 0)
-              or (last_over_time(gen_ai_client_inference_duration_seconds_count[1m] offset 30s) - last_over_time(gen_ai_client_inference_duration_seconds_count[1h] offset 1m30s)) >= 0
+              or (last_over_time(gen_ai_client_inference_duration_seconds_count[1m] offset 30s) - (
+                gen_ai_client_inference_duration_seconds_count offset 1m30s
+                or last_over_time(gen_ai_client_inference_duration_seconds_count[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_client_inference_duration_seconds_count[1m] offset 30s)
             ),
             "model", "$1", "gen_ai_request_model", "(?s)(.*)"),
@@ -23,7 +26,10 @@ groups:
           sum by (job, gen_ai_operation_name, gen_ai_provider_name, model, response_model, error_type) (
             label_replace(label_replace(sum by (job, gen_ai_operation_name, gen_ai_provider_name, gen_ai_request_model, gen_ai_response_model, error_type) (
               (increase(gen_ai_client_inference_duration_seconds_sum[1m] offset 30s) and resets(gen_ai_client_inference_duration_seconds_sum[1m] offset 30s) > 0)
-              or (last_over_time(gen_ai_client_inference_duration_seconds_sum[1m] offset 30s) - last_over_time(gen_ai_client_inference_duration_seconds_sum[1h] offset 1m30s)) >= 0
+              or (last_over_time(gen_ai_client_inference_duration_seconds_sum[1m] offset 30s) - (
+                gen_ai_client_inference_duration_seconds_sum offset 1m30s
+                or last_over_time(gen_ai_client_inference_duration_seconds_sum[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_client_inference_duration_seconds_sum[1m] offset 30s)
             ),
             "model", "$1", "gen_ai_request_model", "(?s)(.*)"),
@@ -35,7 +41,10 @@ groups:
           sum by (job, gen_ai_operation_name, gen_ai_provider_name, model, response_model) (
             label_replace(label_replace(sum by (job, gen_ai_operation_name, gen_ai_provider_name, gen_ai_request_model, gen_ai_response_model) (
               (increase(gen_ai_client_inference_time_to_first_chunk_seconds_count[1m] offset 30s) and resets(gen_ai_client_inference_time_to_first_chunk_seconds_count[1m] offset 30s) > 0)
-              or (last_over_time(gen_ai_client_inference_time_to_first_chunk_seconds_count[1m] offset 30s) - last_over_time(gen_ai_client_inference_time_to_first_chunk_seconds_count[1h] offset 1m30s)) >= 0
+              or (last_over_time(gen_ai_client_inference_time_to_first_chunk_seconds_count[1m] offset 30s) - (
+                gen_ai_client_inference_time_to_first_chunk_seconds_count offset 1m30s
+                or last_over_time(gen_ai_client_inference_time_to_first_chunk_seconds_count[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_client_inference_time_to_first_chunk_seconds_count[1m] offset 30s)
             ),
             "model", "$1", "gen_ai_request_model", "(?s)(.*)"),
@@ -47,7 +56,10 @@ groups:
           sum by (job, gen_ai_operation_name, gen_ai_provider_name, model, response_model) (
             label_replace(label_replace(sum by (job, gen_ai_operation_name, gen_ai_provider_name, gen_ai_request_model, gen_ai_response_model) (
               (increase(gen_ai_client_inference_time_to_first_chunk_seconds_sum[1m] offset 30s) and resets(gen_ai_client_inference_time_to_first_chunk_seconds_sum[1m] offset 30s) > 0)
-              or (last_over_time(gen_ai_client_inference_time_to_first_chunk_seconds_sum[1m] offset 30s) - last_over_time(gen_ai_client_inference_time_to_first_chunk_seconds_sum[1h] offset 1m30s)) >= 0
+              or (last_over_time(gen_ai_client_inference_time_to_first_chunk_seconds_sum[1m] offset 30s) - (
+                gen_ai_client_inference_time_to_first_chunk_seconds_sum offset 1m30s
+                or last_over_time(gen_ai_client_inference_time_to_first_chunk_seconds_sum[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_client_inference_time_to_first_chunk_seconds_sum[1m] offset 30s)
             ),
             "model", "$1", "gen_ai_request_model", "(?s)(.*)"),
@@ -59,7 +71,10 @@ groups:
           sum by (job, gen_ai_operation_name, gen_ai_provider_name, model, response_model, error_type) (
             label_replace(label_replace(sum by (job, gen_ai_operation_name, gen_ai_provider_name, gen_ai_request_model, gen_ai_response_model, error_type) (
               (increase(gen_ai_client_inference_operation_input_tokens_count[1m] offset 30s) and resets(gen_ai_client_inference_operation_input_tokens_count[1m] offset 30s) > 0)
-              or (last_over_time(gen_ai_client_inference_operation_input_tokens_count[1m] offset 30s) - last_over_time(gen_ai_client_inference_operation_input_tokens_count[1h] offset 1m30s)) >= 0
+              or (last_over_time(gen_ai_client_inference_operation_input_tokens_count[1m] offset 30s) - (
+                gen_ai_client_inference_operation_input_tokens_count offset 1m30s
+                or last_over_time(gen_ai_client_inference_operation_input_tokens_count[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_client_inference_operation_input_tokens_count[1m] offset 30s)
             ),
             "model", "$1", "gen_ai_request_model", "(?s)(.*)"),
@@ -71,7 +86,10 @@ groups:
           sum by (job, gen_ai_operation_name, gen_ai_provider_name, model, response_model, error_type) (
             label_replace(label_replace(sum by (job, gen_ai_operation_name, gen_ai_provider_name, gen_ai_request_model, gen_ai_response_model, error_type) (
               (increase(gen_ai_client_inference_operation_input_tokens_sum[1m] offset 30s) and resets(gen_ai_client_inference_operation_input_tokens_sum[1m] offset 30s) > 0)
-              or (last_over_time(gen_ai_client_inference_operation_input_tokens_sum[1m] offset 30s) - last_over_time(gen_ai_client_inference_operation_input_tokens_sum[1h] offset 1m30s)) >= 0
+              or (last_over_time(gen_ai_client_inference_operation_input_tokens_sum[1m] offset 30s) - (
+                gen_ai_client_inference_operation_input_tokens_sum offset 1m30s
+                or last_over_time(gen_ai_client_inference_operation_input_tokens_sum[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_client_inference_operation_input_tokens_sum[1m] offset 30s)
             ),
             "model", "$1", "gen_ai_request_model", "(?s)(.*)"),
@@ -83,7 +101,10 @@ groups:
           sum by (job, gen_ai_operation_name, gen_ai_provider_name, model, response_model, gen_ai_token_modality) (
             label_replace(label_replace(sum by (job, gen_ai_operation_name, gen_ai_provider_name, gen_ai_request_model, gen_ai_response_model, gen_ai_token_modality) (
               (increase(gen_ai_client_inference_usage_input_tokens_total[1m] offset 30s) and resets(gen_ai_client_inference_usage_input_tokens_total[1m] offset 30s) > 0)
-              or (last_over_time(gen_ai_client_inference_usage_input_tokens_total[1m] offset 30s) - last_over_time(gen_ai_client_inference_usage_input_tokens_total[1h] offset 1m30s)) >= 0
+              or (last_over_time(gen_ai_client_inference_usage_input_tokens_total[1m] offset 30s) - (
+                gen_ai_client_inference_usage_input_tokens_total offset 1m30s
+                or last_over_time(gen_ai_client_inference_usage_input_tokens_total[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_client_inference_usage_input_tokens_total[1m] offset 30s)
             ),
             "model", "$1", "gen_ai_request_model", "(?s)(.*)"),
@@ -95,7 +116,10 @@ groups:
           sum by (job, gen_ai_operation_name, gen_ai_provider_name, model, response_model, gen_ai_token_modality) (
             label_replace(label_replace(sum by (job, gen_ai_operation_name, gen_ai_provider_name, gen_ai_request_model, gen_ai_response_model, gen_ai_token_modality) (
               (increase(gen_ai_client_inference_usage_output_tokens_total[1m] offset 30s) and resets(gen_ai_client_inference_usage_output_tokens_total[1m] offset 30s) > 0)
-              or (last_over_time(gen_ai_client_inference_usage_output_tokens_total[1m] offset 30s) - last_over_time(gen_ai_client_inference_usage_output_tokens_total[1h] offset 1m30s)) >= 0
+              or (last_over_time(gen_ai_client_inference_usage_output_tokens_total[1m] offset 30s) - (
+                gen_ai_client_inference_usage_output_tokens_total offset 1m30s
+                or last_over_time(gen_ai_client_inference_usage_output_tokens_total[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_client_inference_usage_output_tokens_total[1m] offset 30s)
             ),
             "model", "$1", "gen_ai_request_model", "(?s)(.*)"),
@@ -107,7 +131,10 @@ groups:
           sum by (job, gen_ai_operation_name, gen_ai_provider_name, model, response_model, gen_ai_token_modality) (
             label_replace(label_replace(sum by (job, gen_ai_operation_name, gen_ai_provider_name, gen_ai_request_model, gen_ai_response_model, gen_ai_token_modality) (
               (increase(gen_ai_client_inference_usage_cache_read_input_tokens_total[1m] offset 30s) and resets(gen_ai_client_inference_usage_cache_read_input_tokens_total[1m] offset 30s) > 0)
-              or (last_over_time(gen_ai_client_inference_usage_cache_read_input_tokens_total[1m] offset 30s) - last_over_time(gen_ai_client_inference_usage_cache_read_input_tokens_total[1h] offset 1m30s)) >= 0
+              or (last_over_time(gen_ai_client_inference_usage_cache_read_input_tokens_total[1m] offset 30s) - (
+                gen_ai_client_inference_usage_cache_read_input_tokens_total offset 1m30s
+                or last_over_time(gen_ai_client_inference_usage_cache_read_input_tokens_total[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_client_inference_usage_cache_read_input_tokens_total[1m] offset 30s)
             ),
             "model", "$1", "gen_ai_request_model", "(?s)(.*)"),
@@ -119,7 +146,10 @@ groups:
           sum by (job, gen_ai_operation_name, gen_ai_provider_name, model, response_model, gen_ai_token_modality) (
             label_replace(label_replace(sum by (job, gen_ai_operation_name, gen_ai_provider_name, gen_ai_request_model, gen_ai_response_model, gen_ai_token_modality) (
               (increase(gen_ai_client_inference_usage_cache_write_input_tokens_total[1m] offset 30s) and resets(gen_ai_client_inference_usage_cache_write_input_tokens_total[1m] offset 30s) > 0)
-              or (last_over_time(gen_ai_client_inference_usage_cache_write_input_tokens_total[1m] offset 30s) - last_over_time(gen_ai_client_inference_usage_cache_write_input_tokens_total[1h] offset 1m30s)) >= 0
+              or (last_over_time(gen_ai_client_inference_usage_cache_write_input_tokens_total[1m] offset 30s) - (
+                gen_ai_client_inference_usage_cache_write_input_tokens_total offset 1m30s
+                or last_over_time(gen_ai_client_inference_usage_cache_write_input_tokens_total[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_client_inference_usage_cache_write_input_tokens_total[1m] offset 30s)
             ),
             "model", "$1", "gen_ai_request_model", "(?s)(.*)"),
@@ -131,7 +161,10 @@ groups:
           sum by (job, gen_ai_operation_name, gen_ai_provider_name, model, response_model, gen_ai_token_modality) (
             label_replace(label_replace(sum by (job, gen_ai_operation_name, gen_ai_provider_name, gen_ai_request_model, gen_ai_response_model, gen_ai_token_modality) (
               (increase(gen_ai_client_inference_usage_reasoning_output_tokens_total[1m] offset 30s) and resets(gen_ai_client_inference_usage_reasoning_output_tokens_total[1m] offset 30s) > 0)
-              or (last_over_time(gen_ai_client_inference_usage_reasoning_output_tokens_total[1m] offset 30s) - last_over_time(gen_ai_client_inference_usage_reasoning_output_tokens_total[1h] offset 1m30s)) >= 0
+              or (last_over_time(gen_ai_client_inference_usage_reasoning_output_tokens_total[1m] offset 30s) - (
+                gen_ai_client_inference_usage_reasoning_output_tokens_total offset 1m30s
+                or last_over_time(gen_ai_client_inference_usage_reasoning_output_tokens_total[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_client_inference_usage_reasoning_output_tokens_total[1m] offset 30s)
             ),
             "model", "$1", "gen_ai_request_model", "(?s)(.*)"),
@@ -143,7 +176,10 @@ groups:
           sum by (job, model, agent, error_type) (
             label_replace(label_replace(sum by (job, gen_ai_request_model, gen_ai_agent_name, error_type) (
               (increase(otel_claude_attempts_total[1m] offset 30s) and resets(otel_claude_attempts_total[1m] offset 30s) > 0)
-              or (last_over_time(otel_claude_attempts_total[1m] offset 30s) - last_over_time(otel_claude_attempts_total[1h] offset 1m30s)) >= 0
+              or (last_over_time(otel_claude_attempts_total[1m] offset 30s) - (
+                otel_claude_attempts_total offset 1m30s
+                or last_over_time(otel_claude_attempts_total[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(otel_claude_attempts_total[1m] offset 30s)
             ),
             "model", "$1", "gen_ai_request_model", "(?s)(.*)"),
@@ -155,7 +191,10 @@ groups:
           sum by (job, model, response_model, agent, tenant, basis) (
             label_replace(label_replace(label_replace(sum by (job, gen_ai_request_model, gen_ai_response_model, gen_ai_agent_name, tenant, basis) (
               (increase(otel_claude_cost_usd_total[1m] offset 30s) and resets(otel_claude_cost_usd_total[1m] offset 30s) > 0)
-              or (last_over_time(otel_claude_cost_usd_total[1m] offset 30s) - last_over_time(otel_claude_cost_usd_total[1h] offset 1m30s)) >= 0
+              or (last_over_time(otel_claude_cost_usd_total[1m] offset 30s) - (
+                otel_claude_cost_usd_total offset 1m30s
+                or last_over_time(otel_claude_cost_usd_total[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(otel_claude_cost_usd_total[1m] offset 30s)
             ),
             "model", "$1", "gen_ai_request_model", "(?s)(.*)"),
@@ -168,7 +207,10 @@ groups:
           sum by (job, agent, source, tool) (
             label_replace(label_replace(sum by (job, gen_ai_agent_name, source, gen_ai_tool_name) (
               (increase(otel_claude_cost_by_source_usd_total[1m] offset 30s) and resets(otel_claude_cost_by_source_usd_total[1m] offset 30s) > 0)
-              or (last_over_time(otel_claude_cost_by_source_usd_total[1m] offset 30s) - last_over_time(otel_claude_cost_by_source_usd_total[1h] offset 1m30s)) >= 0
+              or (last_over_time(otel_claude_cost_by_source_usd_total[1m] offset 30s) - (
+                otel_claude_cost_by_source_usd_total offset 1m30s
+                or last_over_time(otel_claude_cost_by_source_usd_total[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(otel_claude_cost_by_source_usd_total[1m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)"),
@@ -180,7 +222,10 @@ groups:
           sum by (job, agent, cause) (
             label_replace(sum by (job, gen_ai_agent_name, cause) (
               (increase(otel_claude_cost_cache_miss_usd_total[1m] offset 30s) and resets(otel_claude_cost_cache_miss_usd_total[1m] offset 30s) > 0)
-              or (last_over_time(otel_claude_cost_cache_miss_usd_total[1m] offset 30s) - last_over_time(otel_claude_cost_cache_miss_usd_total[1h] offset 1m30s)) >= 0
+              or (last_over_time(otel_claude_cost_cache_miss_usd_total[1m] offset 30s) - (
+                otel_claude_cost_cache_miss_usd_total offset 1m30s
+                or last_over_time(otel_claude_cost_cache_miss_usd_total[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(otel_claude_cost_cache_miss_usd_total[1m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")
@@ -191,7 +236,10 @@ groups:
           sum by (job, tool, gen_ai_tool_type, agent, error_type, timing) (
             label_replace(label_replace(label_replace(sum by (job, gen_ai_tool_name, gen_ai_tool_type, gen_ai_agent_name, error_type, otel_claude_tool_timing) (
               (increase(gen_ai_execute_tool_duration_seconds_count[1m] offset 30s) and resets(gen_ai_execute_tool_duration_seconds_count[1m] offset 30s) > 0)
-              or (last_over_time(gen_ai_execute_tool_duration_seconds_count[1m] offset 30s) - last_over_time(gen_ai_execute_tool_duration_seconds_count[1h] offset 1m30s)) >= 0
+              or (last_over_time(gen_ai_execute_tool_duration_seconds_count[1m] offset 30s) - (
+                gen_ai_execute_tool_duration_seconds_count offset 1m30s
+                or last_over_time(gen_ai_execute_tool_duration_seconds_count[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_execute_tool_duration_seconds_count[1m] offset 30s)
             ),
             "tool", "$1", "gen_ai_tool_name", "(?s)(.*)"),
@@ -204,7 +252,10 @@ groups:
           sum by (job, tool, gen_ai_tool_type, agent, error_type, timing) (
             label_replace(label_replace(label_replace(sum by (job, gen_ai_tool_name, gen_ai_tool_type, gen_ai_agent_name, error_type, otel_claude_tool_timing) (
               (increase(gen_ai_execute_tool_duration_seconds_sum[1m] offset 30s) and resets(gen_ai_execute_tool_duration_seconds_sum[1m] offset 30s) > 0)
-              or (last_over_time(gen_ai_execute_tool_duration_seconds_sum[1m] offset 30s) - last_over_time(gen_ai_execute_tool_duration_seconds_sum[1h] offset 1m30s)) >= 0
+              or (last_over_time(gen_ai_execute_tool_duration_seconds_sum[1m] offset 30s) - (
+                gen_ai_execute_tool_duration_seconds_sum offset 1m30s
+                or last_over_time(gen_ai_execute_tool_duration_seconds_sum[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_execute_tool_duration_seconds_sum[1m] offset 30s)
             ),
             "tool", "$1", "gen_ai_tool_name", "(?s)(.*)"),
@@ -217,7 +268,10 @@ groups:
           sum by (job, tool, agent, outcome) (
             label_replace(label_replace(sum by (job, gen_ai_tool_name, gen_ai_agent_name, outcome) (
               (increase(otel_claude_tool_calls_total[1m] offset 30s) and resets(otel_claude_tool_calls_total[1m] offset 30s) > 0)
-              or (last_over_time(otel_claude_tool_calls_total[1m] offset 30s) - last_over_time(otel_claude_tool_calls_total[1h] offset 1m30s)) >= 0
+              or (last_over_time(otel_claude_tool_calls_total[1m] offset 30s) - (
+                otel_claude_tool_calls_total offset 1m30s
+                or last_over_time(otel_claude_tool_calls_total[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(otel_claude_tool_calls_total[1m] offset 30s)
             ),
             "tool", "$1", "gen_ai_tool_name", "(?s)(.*)"),
@@ -229,7 +283,10 @@ groups:
           sum by (job, tool, agent) (
             label_replace(label_replace(sum by (job, gen_ai_tool_name, gen_ai_agent_name) (
               (increase(otel_claude_tool_result_bytes_total[1m] offset 30s) and resets(otel_claude_tool_result_bytes_total[1m] offset 30s) > 0)
-              or (last_over_time(otel_claude_tool_result_bytes_total[1m] offset 30s) - last_over_time(otel_claude_tool_result_bytes_total[1h] offset 1m30s)) >= 0
+              or (last_over_time(otel_claude_tool_result_bytes_total[1m] offset 30s) - (
+                otel_claude_tool_result_bytes_total offset 1m30s
+                or last_over_time(otel_claude_tool_result_bytes_total[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(otel_claude_tool_result_bytes_total[1m] offset 30s)
             ),
             "tool", "$1", "gen_ai_tool_name", "(?s)(.*)"),
@@ -241,7 +298,10 @@ groups:
           sum by (job, agent, error_type) (
             label_replace(sum by (job, gen_ai_agent_name, error_type) (
               (increase(gen_ai_invoke_agent_duration_seconds_count[1m] offset 30s) and resets(gen_ai_invoke_agent_duration_seconds_count[1m] offset 30s) > 0)
-              or (last_over_time(gen_ai_invoke_agent_duration_seconds_count[1m] offset 30s) - last_over_time(gen_ai_invoke_agent_duration_seconds_count[1h] offset 1m30s)) >= 0
+              or (last_over_time(gen_ai_invoke_agent_duration_seconds_count[1m] offset 30s) - (
+                gen_ai_invoke_agent_duration_seconds_count offset 1m30s
+                or last_over_time(gen_ai_invoke_agent_duration_seconds_count[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_invoke_agent_duration_seconds_count[1m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")
@@ -252,7 +312,10 @@ groups:
           sum by (job, agent, error_type) (
             label_replace(sum by (job, gen_ai_agent_name, error_type) (
               (increase(gen_ai_invoke_agent_duration_seconds_sum[1m] offset 30s) and resets(gen_ai_invoke_agent_duration_seconds_sum[1m] offset 30s) > 0)
-              or (last_over_time(gen_ai_invoke_agent_duration_seconds_sum[1m] offset 30s) - last_over_time(gen_ai_invoke_agent_duration_seconds_sum[1h] offset 1m30s)) >= 0
+              or (last_over_time(gen_ai_invoke_agent_duration_seconds_sum[1m] offset 30s) - (
+                gen_ai_invoke_agent_duration_seconds_sum offset 1m30s
+                or last_over_time(gen_ai_invoke_agent_duration_seconds_sum[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_invoke_agent_duration_seconds_sum[1m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")
@@ -263,7 +326,10 @@ groups:
           sum by (job, agent) (
             label_replace(sum by (job, gen_ai_agent_name) (
               (increase(gen_ai_invoke_agent_inference_calls_count[1m] offset 30s) and resets(gen_ai_invoke_agent_inference_calls_count[1m] offset 30s) > 0)
-              or (last_over_time(gen_ai_invoke_agent_inference_calls_count[1m] offset 30s) - last_over_time(gen_ai_invoke_agent_inference_calls_count[1h] offset 1m30s)) >= 0
+              or (last_over_time(gen_ai_invoke_agent_inference_calls_count[1m] offset 30s) - (
+                gen_ai_invoke_agent_inference_calls_count offset 1m30s
+                or last_over_time(gen_ai_invoke_agent_inference_calls_count[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_invoke_agent_inference_calls_count[1m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")
@@ -274,7 +340,10 @@ groups:
           sum by (job, agent) (
             label_replace(sum by (job, gen_ai_agent_name) (
               (increase(gen_ai_invoke_agent_inference_calls_sum[1m] offset 30s) and resets(gen_ai_invoke_agent_inference_calls_sum[1m] offset 30s) > 0)
-              or (last_over_time(gen_ai_invoke_agent_inference_calls_sum[1m] offset 30s) - last_over_time(gen_ai_invoke_agent_inference_calls_sum[1h] offset 1m30s)) >= 0
+              or (last_over_time(gen_ai_invoke_agent_inference_calls_sum[1m] offset 30s) - (
+                gen_ai_invoke_agent_inference_calls_sum offset 1m30s
+                or last_over_time(gen_ai_invoke_agent_inference_calls_sum[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_invoke_agent_inference_calls_sum[1m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")
@@ -285,7 +354,10 @@ groups:
           sum by (job, agent) (
             label_replace(sum by (job, gen_ai_agent_name) (
               (increase(gen_ai_invoke_agent_tool_calls_count[1m] offset 30s) and resets(gen_ai_invoke_agent_tool_calls_count[1m] offset 30s) > 0)
-              or (last_over_time(gen_ai_invoke_agent_tool_calls_count[1m] offset 30s) - last_over_time(gen_ai_invoke_agent_tool_calls_count[1h] offset 1m30s)) >= 0
+              or (last_over_time(gen_ai_invoke_agent_tool_calls_count[1m] offset 30s) - (
+                gen_ai_invoke_agent_tool_calls_count offset 1m30s
+                or last_over_time(gen_ai_invoke_agent_tool_calls_count[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_invoke_agent_tool_calls_count[1m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")
@@ -296,7 +368,10 @@ groups:
           sum by (job, agent) (
             label_replace(sum by (job, gen_ai_agent_name) (
               (increase(gen_ai_invoke_agent_tool_calls_sum[1m] offset 30s) and resets(gen_ai_invoke_agent_tool_calls_sum[1m] offset 30s) > 0)
-              or (last_over_time(gen_ai_invoke_agent_tool_calls_sum[1m] offset 30s) - last_over_time(gen_ai_invoke_agent_tool_calls_sum[1h] offset 1m30s)) >= 0
+              or (last_over_time(gen_ai_invoke_agent_tool_calls_sum[1m] offset 30s) - (
+                gen_ai_invoke_agent_tool_calls_sum offset 1m30s
+                or last_over_time(gen_ai_invoke_agent_tool_calls_sum[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_invoke_agent_tool_calls_sum[1m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")
@@ -307,7 +382,10 @@ groups:
           sum by (job, agent) (
             label_replace(sum by (job, gen_ai_agent_name) (
               (increase(otel_claude_run_cost_usd_count[1m] offset 30s) and resets(otel_claude_run_cost_usd_count[1m] offset 30s) > 0)
-              or (last_over_time(otel_claude_run_cost_usd_count[1m] offset 30s) - last_over_time(otel_claude_run_cost_usd_count[1h] offset 1m30s)) >= 0
+              or (last_over_time(otel_claude_run_cost_usd_count[1m] offset 30s) - (
+                otel_claude_run_cost_usd_count offset 1m30s
+                or last_over_time(otel_claude_run_cost_usd_count[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(otel_claude_run_cost_usd_count[1m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")
@@ -318,7 +396,10 @@ groups:
           sum by (job, agent) (
             label_replace(sum by (job, gen_ai_agent_name) (
               (increase(otel_claude_run_cost_usd_sum[1m] offset 30s) and resets(otel_claude_run_cost_usd_sum[1m] offset 30s) > 0)
-              or (last_over_time(otel_claude_run_cost_usd_sum[1m] offset 30s) - last_over_time(otel_claude_run_cost_usd_sum[1h] offset 1m30s)) >= 0
+              or (last_over_time(otel_claude_run_cost_usd_sum[1m] offset 30s) - (
+                otel_claude_run_cost_usd_sum offset 1m30s
+                or last_over_time(otel_claude_run_cost_usd_sum[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(otel_claude_run_cost_usd_sum[1m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")
@@ -329,7 +410,10 @@ groups:
           sum by (job, reason, action, agent, budget) (
             label_replace(sum by (job, reason, action, gen_ai_agent_name, budget) (
               (increase(otel_claude_stops_total[1m] offset 30s) and resets(otel_claude_stops_total[1m] offset 30s) > 0)
-              or (last_over_time(otel_claude_stops_total[1m] offset 30s) - last_over_time(otel_claude_stops_total[1h] offset 1m30s)) >= 0
+              or (last_over_time(otel_claude_stops_total[1m] offset 30s) - (
+                otel_claude_stops_total offset 1m30s
+                or last_over_time(otel_claude_stops_total[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(otel_claude_stops_total[1m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")
@@ -340,7 +424,10 @@ groups:
           sum by (job, agent) (
             label_replace(sum by (job, gen_ai_agent_name) (
               (increase(otel_claude_hold_wait_seconds_count[1m] offset 30s) and resets(otel_claude_hold_wait_seconds_count[1m] offset 30s) > 0)
-              or (last_over_time(otel_claude_hold_wait_seconds_count[1m] offset 30s) - last_over_time(otel_claude_hold_wait_seconds_count[1h] offset 1m30s)) >= 0
+              or (last_over_time(otel_claude_hold_wait_seconds_count[1m] offset 30s) - (
+                otel_claude_hold_wait_seconds_count offset 1m30s
+                or last_over_time(otel_claude_hold_wait_seconds_count[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(otel_claude_hold_wait_seconds_count[1m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")
@@ -351,7 +438,10 @@ groups:
           sum by (job, agent) (
             label_replace(sum by (job, gen_ai_agent_name) (
               (increase(otel_claude_hold_wait_seconds_sum[1m] offset 30s) and resets(otel_claude_hold_wait_seconds_sum[1m] offset 30s) > 0)
-              or (last_over_time(otel_claude_hold_wait_seconds_sum[1m] offset 30s) - last_over_time(otel_claude_hold_wait_seconds_sum[1h] offset 1m30s)) >= 0
+              or (last_over_time(otel_claude_hold_wait_seconds_sum[1m] offset 30s) - (
+                otel_claude_hold_wait_seconds_sum offset 1m30s
+                or last_over_time(otel_claude_hold_wait_seconds_sum[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(otel_claude_hold_wait_seconds_sum[1m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")
@@ -362,7 +452,10 @@ groups:
           sum by (job, agent, reason) (
             label_replace(sum by (job, gen_ai_agent_name, reason) (
               (increase(otel_claude_hold_lowered_total[1m] offset 30s) and resets(otel_claude_hold_lowered_total[1m] offset 30s) > 0)
-              or (last_over_time(otel_claude_hold_lowered_total[1m] offset 30s) - last_over_time(otel_claude_hold_lowered_total[1h] offset 1m30s)) >= 0
+              or (last_over_time(otel_claude_hold_lowered_total[1m] offset 30s) - (
+                otel_claude_hold_lowered_total offset 1m30s
+                or last_over_time(otel_claude_hold_lowered_total[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(otel_claude_hold_lowered_total[1m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")
@@ -373,7 +466,10 @@ groups:
           sum by (job, agent) (
             label_replace(sum by (job, gen_ai_agent_name) (
               (increase(otel_claude_hold_repeats_total[1m] offset 30s) and resets(otel_claude_hold_repeats_total[1m] offset 30s) > 0)
-              or (last_over_time(otel_claude_hold_repeats_total[1m] offset 30s) - last_over_time(otel_claude_hold_repeats_total[1h] offset 1m30s)) >= 0
+              or (last_over_time(otel_claude_hold_repeats_total[1m] offset 30s) - (
+                otel_claude_hold_repeats_total offset 1m30s
+                or last_over_time(otel_claude_hold_repeats_total[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(otel_claude_hold_repeats_total[1m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")
@@ -384,7 +480,10 @@ groups:
           sum by (job, agent) (
             label_replace(sum by (job, gen_ai_agent_name) (
               (increase(otel_claude_hold_repeat_cost_usd_total[1m] offset 30s) and resets(otel_claude_hold_repeat_cost_usd_total[1m] offset 30s) > 0)
-              or (last_over_time(otel_claude_hold_repeat_cost_usd_total[1m] offset 30s) - last_over_time(otel_claude_hold_repeat_cost_usd_total[1h] offset 1m30s)) >= 0
+              or (last_over_time(otel_claude_hold_repeat_cost_usd_total[1m] offset 30s) - (
+                otel_claude_hold_repeat_cost_usd_total offset 1m30s
+                or last_over_time(otel_claude_hold_repeat_cost_usd_total[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(otel_claude_hold_repeat_cost_usd_total[1m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")
@@ -395,7 +494,10 @@ groups:
           sum by (job, code, tool, agent) (
             label_replace(label_replace(sum by (job, code, gen_ai_tool_name, gen_ai_agent_name) (
               (increase(otel_claude_findings_total[1m] offset 30s) and resets(otel_claude_findings_total[1m] offset 30s) > 0)
-              or (last_over_time(otel_claude_findings_total[1m] offset 30s) - last_over_time(otel_claude_findings_total[1h] offset 1m30s)) >= 0
+              or (last_over_time(otel_claude_findings_total[1m] offset 30s) - (
+                otel_claude_findings_total offset 1m30s
+                or last_over_time(otel_claude_findings_total[1h] offset 1m30s) unless on (job, instance) up offset 1m30s == 1
+              )) >= 0
               or last_over_time(otel_claude_findings_total[1m] offset 30s)
             ),
             "tool", "$1", "gen_ai_tool_name", "(?s)(.*)"),
@@ -437,7 +539,10 @@ groups:
           sum by (job, model, le) (
             label_replace(sum by (job, gen_ai_request_model, le) (
               (increase(gen_ai_client_inference_duration_seconds_bucket[2m] offset 30s) and resets(gen_ai_client_inference_duration_seconds_bucket[2m] offset 30s) > 0)
-              or (last_over_time(gen_ai_client_inference_duration_seconds_bucket[2m] offset 30s) - last_over_time(gen_ai_client_inference_duration_seconds_bucket[1h] offset 2m30s)) >= 0
+              or (last_over_time(gen_ai_client_inference_duration_seconds_bucket[2m] offset 30s) - (
+                gen_ai_client_inference_duration_seconds_bucket offset 2m30s
+                or last_over_time(gen_ai_client_inference_duration_seconds_bucket[1h] offset 2m30s) unless on (job, instance) up offset 2m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_client_inference_duration_seconds_bucket[2m] offset 30s)
             ),
             "model", "$1", "gen_ai_request_model", "(?s)(.*)")
@@ -448,7 +553,10 @@ groups:
           sum by (job, model, le) (
             label_replace(sum by (job, gen_ai_request_model, le) (
               (increase(gen_ai_client_inference_time_to_first_chunk_seconds_bucket[2m] offset 30s) and resets(gen_ai_client_inference_time_to_first_chunk_seconds_bucket[2m] offset 30s) > 0)
-              or (last_over_time(gen_ai_client_inference_time_to_first_chunk_seconds_bucket[2m] offset 30s) - last_over_time(gen_ai_client_inference_time_to_first_chunk_seconds_bucket[1h] offset 2m30s)) >= 0
+              or (last_over_time(gen_ai_client_inference_time_to_first_chunk_seconds_bucket[2m] offset 30s) - (
+                gen_ai_client_inference_time_to_first_chunk_seconds_bucket offset 2m30s
+                or last_over_time(gen_ai_client_inference_time_to_first_chunk_seconds_bucket[1h] offset 2m30s) unless on (job, instance) up offset 2m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_client_inference_time_to_first_chunk_seconds_bucket[2m] offset 30s)
             ),
             "model", "$1", "gen_ai_request_model", "(?s)(.*)")
@@ -459,7 +567,10 @@ groups:
           sum by (job, model, le) (
             label_replace(sum by (job, gen_ai_request_model, le) (
               (increase(gen_ai_client_inference_operation_input_tokens_bucket[2m] offset 30s) and resets(gen_ai_client_inference_operation_input_tokens_bucket[2m] offset 30s) > 0)
-              or (last_over_time(gen_ai_client_inference_operation_input_tokens_bucket[2m] offset 30s) - last_over_time(gen_ai_client_inference_operation_input_tokens_bucket[1h] offset 2m30s)) >= 0
+              or (last_over_time(gen_ai_client_inference_operation_input_tokens_bucket[2m] offset 30s) - (
+                gen_ai_client_inference_operation_input_tokens_bucket offset 2m30s
+                or last_over_time(gen_ai_client_inference_operation_input_tokens_bucket[1h] offset 2m30s) unless on (job, instance) up offset 2m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_client_inference_operation_input_tokens_bucket[2m] offset 30s)
             ),
             "model", "$1", "gen_ai_request_model", "(?s)(.*)")
@@ -470,7 +581,10 @@ groups:
           sum by (job, tool, agent, le) (
             label_replace(label_replace(sum by (job, gen_ai_tool_name, gen_ai_agent_name, le) (
               (increase(gen_ai_execute_tool_duration_seconds_bucket[2m] offset 30s) and resets(gen_ai_execute_tool_duration_seconds_bucket[2m] offset 30s) > 0)
-              or (last_over_time(gen_ai_execute_tool_duration_seconds_bucket[2m] offset 30s) - last_over_time(gen_ai_execute_tool_duration_seconds_bucket[1h] offset 2m30s)) >= 0
+              or (last_over_time(gen_ai_execute_tool_duration_seconds_bucket[2m] offset 30s) - (
+                gen_ai_execute_tool_duration_seconds_bucket offset 2m30s
+                or last_over_time(gen_ai_execute_tool_duration_seconds_bucket[1h] offset 2m30s) unless on (job, instance) up offset 2m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_execute_tool_duration_seconds_bucket[2m] offset 30s)
             ),
             "tool", "$1", "gen_ai_tool_name", "(?s)(.*)"),
@@ -482,7 +596,10 @@ groups:
           sum by (job, agent, le) (
             label_replace(sum by (job, gen_ai_agent_name, le) (
               (increase(gen_ai_invoke_agent_duration_seconds_bucket[2m] offset 30s) and resets(gen_ai_invoke_agent_duration_seconds_bucket[2m] offset 30s) > 0)
-              or (last_over_time(gen_ai_invoke_agent_duration_seconds_bucket[2m] offset 30s) - last_over_time(gen_ai_invoke_agent_duration_seconds_bucket[1h] offset 2m30s)) >= 0
+              or (last_over_time(gen_ai_invoke_agent_duration_seconds_bucket[2m] offset 30s) - (
+                gen_ai_invoke_agent_duration_seconds_bucket offset 2m30s
+                or last_over_time(gen_ai_invoke_agent_duration_seconds_bucket[1h] offset 2m30s) unless on (job, instance) up offset 2m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_invoke_agent_duration_seconds_bucket[2m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")
@@ -493,7 +610,10 @@ groups:
           sum by (job, agent, le) (
             label_replace(sum by (job, gen_ai_agent_name, le) (
               (increase(gen_ai_invoke_agent_inference_calls_bucket[2m] offset 30s) and resets(gen_ai_invoke_agent_inference_calls_bucket[2m] offset 30s) > 0)
-              or (last_over_time(gen_ai_invoke_agent_inference_calls_bucket[2m] offset 30s) - last_over_time(gen_ai_invoke_agent_inference_calls_bucket[1h] offset 2m30s)) >= 0
+              or (last_over_time(gen_ai_invoke_agent_inference_calls_bucket[2m] offset 30s) - (
+                gen_ai_invoke_agent_inference_calls_bucket offset 2m30s
+                or last_over_time(gen_ai_invoke_agent_inference_calls_bucket[1h] offset 2m30s) unless on (job, instance) up offset 2m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_invoke_agent_inference_calls_bucket[2m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")
@@ -504,7 +624,10 @@ groups:
           sum by (job, agent, le) (
             label_replace(sum by (job, gen_ai_agent_name, le) (
               (increase(gen_ai_invoke_agent_tool_calls_bucket[2m] offset 30s) and resets(gen_ai_invoke_agent_tool_calls_bucket[2m] offset 30s) > 0)
-              or (last_over_time(gen_ai_invoke_agent_tool_calls_bucket[2m] offset 30s) - last_over_time(gen_ai_invoke_agent_tool_calls_bucket[1h] offset 2m30s)) >= 0
+              or (last_over_time(gen_ai_invoke_agent_tool_calls_bucket[2m] offset 30s) - (
+                gen_ai_invoke_agent_tool_calls_bucket offset 2m30s
+                or last_over_time(gen_ai_invoke_agent_tool_calls_bucket[1h] offset 2m30s) unless on (job, instance) up offset 2m30s == 1
+              )) >= 0
               or last_over_time(gen_ai_invoke_agent_tool_calls_bucket[2m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")
@@ -515,7 +638,10 @@ groups:
           sum by (job, agent, le) (
             label_replace(sum by (job, gen_ai_agent_name, le) (
               (increase(otel_claude_run_cost_usd_bucket[2m] offset 30s) and resets(otel_claude_run_cost_usd_bucket[2m] offset 30s) > 0)
-              or (last_over_time(otel_claude_run_cost_usd_bucket[2m] offset 30s) - last_over_time(otel_claude_run_cost_usd_bucket[1h] offset 2m30s)) >= 0
+              or (last_over_time(otel_claude_run_cost_usd_bucket[2m] offset 30s) - (
+                otel_claude_run_cost_usd_bucket offset 2m30s
+                or last_over_time(otel_claude_run_cost_usd_bucket[1h] offset 2m30s) unless on (job, instance) up offset 2m30s == 1
+              )) >= 0
               or last_over_time(otel_claude_run_cost_usd_bucket[2m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")
@@ -526,7 +652,10 @@ groups:
           sum by (job, agent, le) (
             label_replace(sum by (job, gen_ai_agent_name, le) (
               (increase(otel_claude_hold_wait_seconds_bucket[2m] offset 30s) and resets(otel_claude_hold_wait_seconds_bucket[2m] offset 30s) > 0)
-              or (last_over_time(otel_claude_hold_wait_seconds_bucket[2m] offset 30s) - last_over_time(otel_claude_hold_wait_seconds_bucket[1h] offset 2m30s)) >= 0
+              or (last_over_time(otel_claude_hold_wait_seconds_bucket[2m] offset 30s) - (
+                otel_claude_hold_wait_seconds_bucket offset 2m30s
+                or last_over_time(otel_claude_hold_wait_seconds_bucket[1h] offset 2m30s) unless on (job, instance) up offset 2m30s == 1
+              )) >= 0
               or last_over_time(otel_claude_hold_wait_seconds_bucket[2m] offset 30s)
             ),
             "agent", "$1", "gen_ai_agent_name", "(?s)(.*)")

@@ -36,7 +36,11 @@ def case(series, truths, window=3600):
 @pytest.mark.slow
 def test_counters_add_up(tmp_path):
     script = {COST.format("a script that exported once"): "_x12 7"}
+    up = 'up{job="shop", instance="a"}'
     cases = [
+        # After a restart a series is born again, here above its old value. After a failed scrape it only goes on.
+        case({up: "1x10 0 1x40", COST.format("a"): "2x10 stale _x8 5x30"}, {"Spend": 2 + 5}),
+        case({up: "1x10 0x8 1x30", COST.format("a"): "2x10 stale _x8 5x30"}, {"Spend": 5}),
         case(SERIES, {"Spend": 20 + 7 + 3 + 2, "Budget use": 0.75}),
         case(script, {"Spend": 7, "Spend per hour by tenant": 7}),
         case({COST.format("steady"): "0+1x60"}, {"Spend per hour by tenant": 60, "Hourly pace, last 5 min": 60}, 600),
