@@ -40,7 +40,7 @@ class SideTotals(Struct):
     tool_calls: int = 0
     failed_tool_calls: int = 0
     usd_per_run: float = 0
-    """All the dollars over the runs that did not fail, so that a crash is never a saving."""
+    """All the dollars over the runs that did not fail, or each crash would lower it."""
 
     @property
     def unfinished(self) -> float:
