@@ -1,4 +1,7 @@
-"""The runs in flight across workers. Each writes its list to the store from the upkeep thread, and `top` reads them."""
+"""The runs in flight across workers.
+
+On its upkeep thread, each writes its list to the store for `top` to read, and ends the streams that have been paused.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +22,12 @@ from .engine import activity
 from .engine.activity import Activity, Call, RateLimit, Tool
 from .engine.setup import installed
 from .faults import log_once
+from .ledger.caps import paused
 from .ledger.controls import RUN_ID
 from .ledger.labels import Keys, as_listed, bounded
+from .ledger.ledger import Ledger
 from .ledger.stores.base import Store, StoreError
+from .ledger.units import USD
 from .pricing import NANO
 from .runs.state import RunState
 
@@ -92,10 +98,14 @@ class Writer:
         """By run: its nano-dollars at the last look, and the faded sum of them."""
 
     def tick(self) -> None:
-        setup, store, elapsed = installed.active, _shared_store(), time.monotonic() - self._looked_at
-        if setup is None or store is None or elapsed < EVERY_SECONDS:
+        setup, elapsed = installed.active, time.monotonic() - self._looked_at
+        if setup is None or setup.accounts is None or elapsed < EVERY_SECONDS:
             return
         self._looked_at += elapsed
+        if not setup.holds_worst_case:  # which says that a closed stream goes on being billed
+            _end_paused_streams(setup.accounts.ledger)
+        if (store := _shared_store()) is None:
+            return
         rows = self._rows(activity.now(), elapsed)
         limits = [limit._replace(model=_text(limit.model) or "") for limit in activity.rate_limits(setup)]
         if not rows and all(limit.remaining >= limit.limit for limit in limits):
@@ -119,9 +129,13 @@ class Writer:
         for one in everything:
             for run in one.run.lineage:
                 work.setdefault(run, []).append(one)
+        spent = {run: run.spent[USD] for run in now.runs}
+        for streaming, nano in activity.being_written():
+            for run in spent.keys() & streaming.lineage:
+                spent[run] += nano
         worker, fading = _text(f"{socket.gethostname()}:{os.getpid()}") or "", math.exp(-elapsed / _PACE_SECONDS)
         rows, paces, at = [], {}, time.time_ns()
-        for run, nano in now.runs.items():
+        for run, nano in spent.items():
             before, faded = self._paces.get(run.id, (0, 0))
             faded = max(0, faded * fading + nano - before)
             paces[run.id] = nano, faded
@@ -147,6 +161,15 @@ class Writer:
             rows.append(row)
         self._paces = paces
         return rows
+
+
+def _end_paused_streams(ledger: Ledger) -> None:
+    """A call hears of a pause when it asks for its hold. A stream asks for nothing more, so we ask for it."""
+    if streams := activity.streams():
+        ledger.refresh_controls(list(ledger.controls.pauses.assumed))
+    for watch in streams:
+        if pause := ledger.controls.pauses.matching(watch.turn.run.keys, watch.turn.run):
+            watch.close_at_next_event(paused(pause))
 
 
 def _shared_store() -> Store | None:

@@ -1,4 +1,4 @@
-"""What this process is doing now. It is read when somebody asks, so it costs a call nothing, and it changes nothing."""
+"""What this process is doing now. It is read when somebody asks, so it costs a call nothing."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from ..ledger.units import USD
 from ..runs.state import Loop, Round, RunState, ToolCall
 from ..runs.tracker import tracker
 from .runs import may_be_output
 from .setup import Setup
+from .streams import ReplyWatch
 
 WAITING, SENT = "waiting", "sent"
 """The states of a call. It waits for money that other calls hold."""
@@ -39,8 +39,6 @@ class Call(NamedTuple):
     silence: float
     """Seconds since it was sent, or since its stream's last bytes."""
     attempts: int
-    nano: int
-    """What its stream has cost so far, which its run has yet to be charged."""
 
 
 class Tool(NamedTuple):
@@ -61,39 +59,48 @@ class RateLimit(NamedTuple):
 class Activity(NamedTuple):
     calls: list[Call]
     tools: list[Tool]
-    runs: dict[RunState, int]
-    """With the nano-dollars of each so far, its children's and its streams' included."""
+    runs: set[RunState]
 
 
 def now() -> Activity:
-    open_calls, open_tools = _calls(), _tools()
+    calls, tools = _calls(), _tools()
     with tracker.lock:
-        found = [*tracker.blocks, *(run for run in tracker.idle_runs if run not in tracker.forced_runs)]
-    found += [call.run for call in open_calls] + [tool.run for tool in open_tools]
-    runs = {run: run.spent[USD] for run in found}
-    for call in open_calls:
-        for run in call.run.lineage:
-            runs[run] = runs.get(run, run.spent[USD]) + call.nano
-    return Activity(open_calls, open_tools, runs)
+        runs = {*tracker.blocks, *(run for run in tracker.idle_runs if run not in tracker.forced_runs)}
+    runs.update(call.run for call in calls)
+    runs.update(tool.run for tool in tools)
+    return Activity(calls, tools, runs)
+
+
+def streams() -> list[ReplyWatch]:
+    return [watch for watch in list(tracker.streams) if isinstance(watch, ReplyWatch)]
+
+
+def being_written() -> Iterator[tuple[RunState, int]]:
+    """The nano-dollars of each open stream so far, which its run has yet to be charged."""
+    for watch in streams():
+        if (bill := watch.estimate()) is not None:
+            yield watch.turn.run, bill.nano
 
 
 def _calls() -> list[Call]:
     with tracker.lock:
         turns = list(tracker.turns)
+    heard_at = {watch.turn: watch.last_chunk_at for watch in streams()}
     found = []
     for turn in turns:
         model, seconds = turn.request.model if turn.request else "", turn.seconds_to(time.time_ns()) or 0
         if turn.attempts:
-            found.append(Call(turn.run, model, SENT, seconds, seconds, turn.attempts, 0))
+            silence = time.monotonic() - heard_at[turn] if turn in heard_at else seconds
+            found.append(Call(turn.run, model, SENT, seconds, silence, turn.attempts))
         else:
-            found.append(Call(turn.run, model, WAITING, seconds, 0, 0, 0))
+            found.append(Call(turn.run, model, WAITING, seconds, 0, 0))
     return found
 
 
 def _tools() -> list[Tool]:
     with tracker.lock:
         turns, rounds = list(tracker.turns), list(tracker.open_rounds)
-    being_written = {turn.asks for turn in turns}
+    unfinished = {turn.asks for turn in turns}
     deepest: dict[Loop, int] = {}
     for loop in [turn.loop for turn in turns] + [round.loop for round in rounds]:
         if loop.root is not None:
@@ -102,7 +109,7 @@ def _tools() -> list[Tool]:
     for round in rounds:
         loop = round.loop
         has_sub_agent = deepest.get(loop.root or loop, 0) > loop.depth
-        for call in _calls_at_work(round, round in being_written):
+        for call in _calls_at_work(round, round in unfinished):
             state = DELEGATING if has_sub_agent else _state(call)
             seconds = max(0, at - (call.started_at or round.asked_at)) / 1e9
             found.append(Tool(loop.run, call.name, state, seconds, call.declared))

@@ -108,7 +108,8 @@ class ReplyWatch(BodyWatch):
     def __init__(self, attempt: Attempt, reader: BodyReader, decode: Callable[[bytes], bytes] | None = None) -> None:
         self.attempt, self._reader, self._decode = attempt, reader, decode
         self._hold = attempt.hold
-        self._passes_events = attempt.may_refuse_reply or reader.stops_before_usage
+        may_be_paused = attempt.delivery.can_close and attempt.turn.setup.accounts is not None
+        self._passes_events = attempt.may_refuse_reply or may_be_paused or reader.stops_before_usage
         self._withholds_stop = attempt.delivery.ends_at_stop_reason or reader.stops_before_usage
         self._ready: deque[bytes] = deque()
         self._withheld: list[bytes] = []
@@ -326,8 +327,7 @@ class ReplyWatch(BodyWatch):
                 report_fault("Counting a stream", error, "it is closed unless it holds its worst case")
                 if self._hold is not None and self._hold.firm is not None:
                     self._stop = FAULT, None
-            is_between_events = self._passes_events or not self._reader.rest
-            if self._stop and is_between_events and not (self._is_catching_up or self._reader.has_stop_reason):
+            if self._stop and not (self._is_catching_up or self._reader.has_stop_reason):
                 self._end_once(STOPPED)
 
     def _keep_to_cap(self) -> None:

@@ -29,7 +29,7 @@ def reader(meter: Meter) -> Reader:
             accounts = installed.active.accounts if installed.active else None
             return {} if accounts is None else dict(_of_ledger(accounts, metric))
         if metric is table.FASTEST_SPENDERS:
-            return _fastest_spenders(meter, now())
+            return _fastest_spenders(meter)
         values: dict[Labels, list[float]] = {}
         for labels, value in _of_activity(meter, now(), metric):
             values.setdefault(meter.folded(metric, labels), []).append(value)
@@ -91,10 +91,10 @@ def _of_activity(meter: Meter, now: activity.Activity, metric: table.Metric) -> 
             yield (call.model, call.run.name or table.UNNAMED, call.state), values[metric]
 
 
-def _fastest_spenders(meter: Meter, now: activity.Activity) -> dict[Labels, float]:
+def _fastest_spenders(meter: Meter) -> dict[Labels, float]:
     spent = meter.route.spenders.totals()
-    for call in now.calls:
-        if call.nano and call.run.tenant:
-            spent[call.run.tenant] += call.nano
+    for run, nano in activity.being_written():
+        if run.tenant:
+            spent[run.tenant] += nano
     fastest = heapq.nlargest(table.MOST_SPENDERS, spent, key=spent.__getitem__)
     return {(label_text(tenant),): spent[tenant] / NANO for tenant in fastest}
