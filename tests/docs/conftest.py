@@ -13,6 +13,7 @@ def localised(monkeypatch):
     with FakeClaude().serve() as api, otlp_http() as (collector, _):
         monkeypatch.setenv("ANTHROPIC_BASE_URL", api)
         monkeypatch.setenv("ANTHROPIC_API_KEY", "fake")
+        monkeypatch.setenv("ANTHROPIC_ADMIN_KEY", "fake-admin")
 
         def localise(code):
             code = code.replace("http://localhost:4318", collector).replace("9464", str(free_port()))
