@@ -42,11 +42,15 @@ async def seconds(url, agents, stream):
         return time.perf_counter() - began
 
 
-def median_seconds(url, agents, stream, settings):
+def median_seconds(url, agents, stream, settings, has_history=True):
     times = []
     for _ in range(3):
         with tempfile.TemporaryDirectory() as folder:
             otel_claude.instrument(**settings, store=f"sqlite://{folder}/ledger.db" if "budgets" in settings else None)
+            if has_history:
+                FakeClaude().client(timeout=600).messages.create(
+                    **REQUEST, messages=[{"role": "user", "content": "Hi"}]
+                )
             times.append(asyncio.run(seconds(url, agents, stream)))
             otel_claude.uninstrument()
     return statistics.median(times)
@@ -65,8 +69,9 @@ def main():
             for stream in (False, True):
                 free = median_seconds(url, agents, stream, {})
                 for name, settings in caps.items():
-                    ratio = median_seconds(url, agents, stream, settings) / free
-                    print(f"{agents} agents, {'streamed' if stream else 'plain'}, {name}: {ratio:.2f}x", flush=True)
+                    known, new = (median_seconds(url, agents, stream, settings, one) / free for one in (True, False))
+                    what = f"{agents} agents, {'streamed' if stream else 'plain'}, {name}"
+                    print(f"{what}: {known:.2f}x with a history, {new:.2f}x without", flush=True)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from ..formats.stream import BodyReader, is_delta
 from ..ledger.caps import Cap
 from ..ledger.history import Paid
 from ..pricing.cost import Bill, Quote
-from ..pricing.estimates import SHORTEST_EXPECTED, Progress, Writer
+from ..pricing.estimates import SHORTEST_EXPECTED, SHORTEST_GUESS, Progress, Writer
 from ..runs.tracker import tracker
 from ..stop import LimitExceeded, Stop
 from . import charging
@@ -381,7 +381,8 @@ class ReplyWatch(BodyWatch):
                 self._progress.unseen_seconds = 0
                 return reply, Output(self._written_likely() + self._unshown_thinking(), self._written_at_most())
             likely = charging.after_hanging_up(self.attempt, self._written_likely())
-            return reply, Output(likely, self._written(self._writer.for_a_cap(), likely))
+            unsure = SHORTEST_GUESS if self._reader.has_thought else 0  # hidden thinking may be of any length
+            return reply, Output(likely, max(unsure, self._written(self._writer.for_a_cap(), likely)))
         except Exception as error:
             report_fault("Reading a stream", error)
             return None, Output(most)
