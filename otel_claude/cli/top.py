@@ -72,7 +72,7 @@ def _screen(console: Console, store: Store, url: str, wanted: dict[str, str]) ->
         line.no_wrap, line.overflow = True, "ellipsis"
     if not rows:
         return Group(*head)
-    room = max(2, console.height - len(head) - 6)
+    room = max(5, console.height - len(head) - 6)
     fastest, stuck = rows, []
     if len(rows) > room:  # a run that hangs spends nothing, and would be the last to show
         places = min(_MOST_STUCK, room // 2)
