@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from cachetools import LRUCache
 
 from ..ledger.holds import spend
-from ..ledger.units import Amounts
+from ..ledger.units import USD, Amounts
 from ..runs.state import RunState, ToolCall
 from ..runs.tracker import tracker
 from .rounds import claim_count
@@ -20,8 +20,11 @@ _paused_runs: LRUCache[Hashable, tuple[Amounts, int]] = LRUCache(100_000)
 
 def pause_run(run: RunState, conversation: Hashable) -> None:
     """A program that approves everything must not get a fresh cap each time."""
+    carried = run.used, run.earlier_tool_calls + run.tool_calls
+    if not open_calls(run):  # it waits after a final reply, past which only dollars are carried
+        carried = (run.used[USD], 0), 0
     with tracker.lock:
-        _paused_runs[conversation, run.name, run.tenant] = run.used, run.earlier_tool_calls + run.tool_calls
+        _paused_runs[conversation, run.name, run.tenant] = carried
 
 
 def resume_run(run: RunState, conversation: Hashable) -> None:

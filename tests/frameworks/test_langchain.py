@@ -174,7 +174,7 @@ def test_an_interrupt_in_a_tool_is_a_pause(lc, seen, serve):
     assert all(span.status.is_ok for span in seen.spans())
 
 
-def test_the_answer_to_an_interrupt_brings_no_fresh_cap(lc, seen, serve):
+def test_the_answer_to_an_interrupt_carries_only_the_dollars(lc, seen, serve):
     seen.instrument(limits=Limits(usd=CAP))
     api, url = serve(LONG)
     nodes = asking(lc.app.model(url)), lambda _: lc.types.interrupt("And now?") and {}
@@ -186,6 +186,13 @@ def test_the_answer_to_an_interrupt_brings_no_fresh_cap(lc, seen, serve):
             graph.invoke(lc.types.Command(resume="More."), lc.app.CONFIG)
 
     assert api.usd <= CAP
+    tokens = sum(span.attributes["gen_ai.usage.output_tokens"] for span in seen.chats if span.status.is_ok)
+    seen.instrument(limits=Limits(tokens=2 * tokens))
+    config = {"configurable": {"thread_id": "another"}}
+    graph.invoke({}, config)
+    for _ in range(10):
+        graph.invoke(lc.types.Command(resume="More."), config)
+    assert api.usd > 2 * CAP
 
 
 def test_a_handoff_is_no_failure(lc, seen, serve):
