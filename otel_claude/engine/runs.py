@@ -24,13 +24,14 @@ STOPPED = "LimitExceeded"
 
 def new_block(keys: Keys, limits: Limits | None) -> RunState:
     run = RunState.new(conversations.Links())
-    run.is_block, run.overrides, run.keys = True, limits, keys
+    run.is_block, run.overrides = True, limits
+    run.add_keys(keys)
     return run
 
 
 def take_keys(run: RunState, earlier: RunState) -> None:
     """For a block that begins in one which has exited."""
-    run.keys = earlier.keys | run.keys
+    run.add_keys(earlier.keys)
 
 
 def pass_stop_out(run: RunState) -> None:

@@ -70,7 +70,9 @@ class RunState(Struct, eq=False):
     is_block: bool = False
     overrides: Limits | None = None
     keys: Keys = {}
-    """Its name and labels, as the user gave them."""
+    """Its name and labels, as the user gave them. `add_keys` sets these three."""
+    name: str | None = None
+    tenant: str | None = None
     outer: tuple[RunState, ...] = ()
     """The runs around it, from the inside out."""
     started_at: int = 0
@@ -111,8 +113,14 @@ class RunState(Struct, eq=False):
         self.started_at = self.active_at = at
         self.clock_at_start = time.monotonic()
         if parent is not None:
-            self.outer, self.keys = parent.lineage, parent.keys | self.keys
+            self.outer = parent.lineage
+            self.add_keys(parent.keys)
         return self
+
+    def add_keys(self, keys: Keys) -> None:
+        """Those that it has already stay."""
+        self.keys = keys | self.keys
+        self.name, self.tenant = key_text(self.keys.get("agent")), key_text(self.keys.get("tenant"))
 
     @property
     def id(self) -> str:
@@ -121,14 +129,6 @@ class RunState(Struct, eq=False):
             fresh = os.urandom(8).hex()  # other threads run meanwhile, and the first to finish names the run
             self._id = self._id or fresh
         return self._id
-
-    @property
-    def name(self) -> str | None:
-        return key_text(self.keys.get("agent")) if self.keys else None
-
-    @property
-    def tenant(self) -> str | None:
-        return key_text(self.keys.get("tenant")) if self.keys else None
 
     @property
     def session(self) -> str | None:
