@@ -192,7 +192,7 @@ def test_bedrock_is_signed_for_its_own_host_and_for_the_body_as_it_leaves(in_set
 
     assert (done.returncode, done.stdout) == (0, "Done.\n"), done
     assert api.requests[-1].body["max_tokens"] < 32_000  # which it asks for
-    assert shell.recorded()["usd"] == pytest.approx(api.usd * 1.1)  # a regional profile costs a tenth more
+    assert shell.recorded()["usd"] == pytest.approx(api.usd)
 
 
 @pytest.mark.parametrize(
