@@ -19,6 +19,7 @@ async def track_parcel(arguments):
 
 OPTIONS = ClaudeAgentOptions(
     model="claude-haiku-4-5",
+    thinking={"type": "disabled"},
     tools=[],
     mcp_servers={"shop": create_sdk_mcp_server("shop", tools=[track_parcel])},
     allowed_tools=["mcp__shop__track_parcel"],

@@ -93,9 +93,7 @@ class Program(Gateway):
             status = self._wait_for(launch)
         finally:
             wait([self.close()], _SECONDS_TO_CHARGE)
-            claude_code.interrupt_calls()
-            if launch.settings_file is not None:
-                launch.settings_file.unlink(missing_ok=True)
+            self._sub_agents.interrupt()
         return 128 - status if status < 0 else status
 
     def context_for(self, headers: Mapping[str, str], body: bytes) -> Context:

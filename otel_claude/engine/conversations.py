@@ -593,6 +593,12 @@ def _quotes_any(body: Json, replies: Sequence[tuple[bytes, ...]]) -> bool:
     return any(sum(sample in prompt for sample in samples) >= _SAMPLES_NEEDED for samples in replies)
 
 
+def continue_in(run: RunState, earlier: RunState) -> None:
+    """For a client that knows its conversation, and opens a block for each of its messages."""
+    spend([run], (0, 0), unseen=(earlier.used[USD], 0))
+    run.is_continued = True
+
+
 def _carry_known(run: RunState, replies: Sequence[tuple[int, int]]) -> bool:
     """Start from what the conversation had cost at the last of these replies that we know."""
     with tracker.lock:

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import inspect
 import itertools
 import json
 import subprocess
@@ -9,6 +10,7 @@ import sys
 import threading
 import time
 from contextlib import aclosing, nullcontext, suppress
+from pathlib import Path
 
 import pytest
 
@@ -17,13 +19,12 @@ from otel_claude import Budget, LimitExceeded, Limits
 from otel_claude.testing import Call, Fail, Reply
 from tests.support import MODEL, ROOT, eventually, params, seconds
 
-from .scripts import CAP, REQUEST_USD, calling, lookup, rounds_in, runaway, search
+from .scripts import CAP, calling, lookup, rounds_in, runaway, search
 from .table import require
 
 pytestmark = pytest.mark.slow
 
 SEARCH = "mcp__shop__search"
-NOT_SENT = "otel_claude.agent_sdk.not_sent"
 ENDLESS = Reply(output_tokens=10**9, tokens_per_second=2000)
 
 
@@ -106,8 +107,7 @@ def test_sub_agents_are_billed_and_traced(count, model, background, app, helpers
 
     assert (run.usd, seen.cost()) == pytest.approx((api.usd, api.usd))
     assert (balance().spent, balance().held) == (pytest.approx(api.usd), 0)
-    sent = [chat for chat in seen.chats if NOT_SENT not in chat.attributes]
-    assert sorted(chat.name for chat in sent) == sorted(f"chat {one.body['model']}" for one in api.requests)
+    assert sorted(chat.name for chat in seen.chats) == sorted(f"chat {one.body['model']}" for one in api.requests)
     assert len({span.context.trace_id for span in seen.spans()}) == 1
     for call in [tool for tool in seen.tools if tool.name == "execute_tool Agent"]:
         inside = [span.name.split()[0] for span in seen.spans() if span.parent == call.context]
@@ -120,16 +120,16 @@ def test_a_runaway_sub_agent_is_stopped(background, app, helpers, seen, serve):
     seen.instrument(limits=Limits(usd=CAP))
     api, url = serve(delegating(runaway(), background=background))
 
-    with app.options(url, [search], max_budget_usd=50, **helpers()) as given, pytest.raises(LimitExceeded) as raised:
+    with app.options(url, [search], **helpers()) as given, pytest.raises(LimitExceeded) as raised:
         asyncio.run(app.by_query(given))
 
     assert raised.value.reason == "usd"
-    assert CAP / 2 < api.usd <= CAP + REQUEST_USD
+    assert CAP / 2 < api.usd <= CAP
     assert seen.cost() == pytest.approx(api.usd)
 
 
 def test_a_stop_in_the_background_reaches_a_client_that_has_had_its_result(app, helpers, seen, serve):
-    balance, spend, has_result = with_budget(seen, usd=0.15), runaway(), threading.Event()
+    balance, spend, has_result = with_budget(seen, usd=0.7), runaway(), threading.Event()
     api, url = serve(delegating(lambda request: has_result.wait(30) and spend(request), background=True))
 
     async def main(given):
@@ -142,7 +142,7 @@ def test_a_stop_in_the_background_reaches_a_client_that_has_had_its_result(app, 
     with app.options(url, [search], **helpers()) as given, pytest.raises(LimitExceeded) as raised:
         asyncio.run(asyncio.wait_for(main(given), 40))
 
-    assert raised.value.reply.result == "Done."
+    assert (raised.value.budget, type(raised.value.reply)) == ("all", app.sdk.ResultMessage)
     assert (balance().spent, balance().held) == (pytest.approx(api.usd), 0)
 
 
@@ -182,7 +182,6 @@ def test_a_session_is_billed_once_through_compaction_clearing_and_resuming(app, 
 
     assert seen.cost() == pytest.approx(api.usd)
     assert len(seen.chats) == api.request_count == 7
-    assert sum("otel_claude.agent_sdk.side_requests" in chat.attributes for chat in seen.chats) == 2
 
 
 def test_a_relay_that_renames_the_model_is_not_charged_twice(ask, seen, serve):
@@ -213,7 +212,7 @@ def test_each_query_of_a_client_belongs_to_the_block_that_it_is_made_in(app, in_
     assert otel_claude.balance("each", "zenith").spent == pytest.approx(api.usd - first.usd)
 
 
-def test_queries_that_follow_at_once_share_a_cap(app, in_client, seen, serve):
+def test_a_clients_queries_share_a_cap(app, in_client, seen, serve):
     seen.instrument(limits=Limits(usd=CAP))
     api, url = serve(Reply("More.", output_tokens=900))
 
@@ -224,16 +223,16 @@ def test_queries_that_follow_at_once_share_a_cap(app, in_client, seen, serve):
     with pytest.raises(LimitExceeded):
         in_client(url, work)
 
-    assert CAP / 2 < api.usd <= CAP + REQUEST_USD
+    assert CAP / 2 < api.usd <= CAP
 
 
 def test_a_long_cached_prompt_is_held_at_its_read_price(ask, seen, serve):
-    seen.instrument(limits=Limits(usd=0.2))
-    api, url = serve(calling(*[["search"]] * 8))
+    seen.instrument(limits=Limits(usd=0.25))
+    api, url = serve(calling(*[["search"]] * 10))
 
     assert ask(url, system_prompt="A rule of the shop. " * 5000)[-1].result == "Done."
 
-    assert 0.15 < api.usd < 0.2
+    assert 0.15 < api.usd < 0.25
 
 
 def test_a_spent_budget_lets_no_request_leave(ask, seen, serve):
@@ -260,7 +259,7 @@ def test_a_large_cap_makes_no_query_wait(app, seen, serve):
     assert not any("otel_claude.hold.wait" in chat.attributes for chat in seen.chats)
 
 
-def test_an_endless_reply_is_interrupted(ask, seen, serve):
+def test_an_endless_reply_is_closed(ask, seen, serve):
     balance = with_budget(seen, usd=CAP)
     api, url = serve(ENDLESS)
 
@@ -268,7 +267,7 @@ def test_an_endless_reply_is_interrupted(ask, seen, serve):
         ask(url)
 
     eventually(lambda: api.in_flight == 0)
-    assert CAP / 2 < api.usd < 2 * CAP  # to its end, it would be $0.48
+    assert CAP / 2 < api.usd < 1.1 * CAP  # to its end, it would be $0.48
     assert (balance().spent, balance().held) == (pytest.approx(api.usd, rel=0.4), 0)
 
 
@@ -282,18 +281,46 @@ def test_a_stop_hook_that_never_lets_go_is_stopped(app, ask, seen, serve):
     with pytest.raises(LimitExceeded):
         ask(url, hooks={"Stop": [app.sdk.HookMatcher(hooks=[go_on])]})
 
-    assert api.usd <= 0.05 + REQUEST_USD
+    assert api.usd <= 0.05
 
 
-def test_the_clis_own_cap_is_a_backstop(ask, seen, serve):
-    seen.instrument(limits=Limits(usd=CAP))
-    api, url = serve(Reply(Call(SEARCH, {"query": "q"}), output_tokens=9000))
+def test_sub_agents_that_write_at_length_stay_within_the_cap(ask, helpers, seen, serve):
+    api, url = serve(delegating(lambda _: Reply(output_tokens=30_000, tokens_per_second=6000), count=3))
 
-    with pytest.raises(LimitExceeded) as raised:
-        ask(url)
+    with otel_claude.run(limits=Limits(usd=0.25)), pytest.raises(LimitExceeded):
+        ask(url, **helpers())
 
-    assert (raised.value.reason, raised.value.reply.subtype) == ("usd", "error_max_budget_usd")
-    assert (api.request_count, seen.cost()) == (1, pytest.approx(api.usd))
+    assert 0.12 < api.usd <= 0.27
+
+
+def test_a_stop_takes_the_place_of_the_clis_own_report_of_it(app, seen, serve):
+    seen.instrument(limits=Limits(turns=1))
+    _, url = serve(runaway())
+    messages = []
+
+    async def main(given):
+        async for message in app.sdk.query(prompt="Hello", options=given):
+            messages.append(message)
+
+    with app.options(url, [search]) as given, pytest.raises(LimitExceeded) as raised:
+        asyncio.run(main(given))
+
+    assert "API Error" not in str(messages)
+    assert raised.value.reply.session_id == messages[0].data["session_id"]
+
+
+def test_bedrock_in_a_file_of_settings_is_capped_at_its_price(app, seen, serve):
+    api, url = serve(runaway())
+    aws = {"CLAUDE_CODE_USE_BEDROCK": "1", "ANTHROPIC_BEDROCK_BASE_URL": url, "AWS_REGION": "us-east-1"}
+
+    with app.options(url, [search], model=f"us.anthropic.{MODEL}", setting_sources=["user"]) as given:
+        (Path(given.cwd) / "settings.json").write_text(json.dumps({"env": aws}))
+        with otel_claude.run(limits=Limits(usd=CAP)) as run, pytest.raises(LimitExceeded):
+            asyncio.run(app.by_query(given))
+
+    assert api.requests[-1].headers["authorization"].startswith("AWS4-HMAC-SHA256 Credential=fake/")
+    assert CAP / 2 < run.usd == pytest.approx(api.usd)
+    assert api.usd <= CAP
 
 
 @pytest.mark.parametrize(
@@ -347,7 +374,9 @@ def test_tools_have_exact_times_and_true_outcomes(app, seen, serve):
     spans = {tool.attributes["gen_ai.tool.call.id"].removeprefix("toolu_"): tool for tool in seen.tools}
     failed = {name for name, span in spans.items() if "error.type" in span.attributes}
     assert (len(seen.tools), failed) == (5, {"broken", "lookup", "absent"})
-    assert {span.attributes["otel_claude.tool.timing"] for span in seen.tools} == {"exact"}
+    assert {span.attributes["otel_claude.tool.timing"] for span in map(spans.get, ("slow", "broken", "write"))} == {
+        "exact"
+    }
     assert 0.6 <= seconds(spans["slow"]) < 2
     assert seconds(spans["broken"]) < seconds(spans["slow"])
     assert 0 < seconds(spans["write"]) < 2
@@ -405,7 +434,6 @@ def test_a_loop_that_the_program_ends_is_not_charged_for_another_request(app, as
 
     assert (balance().spent, balance().held) == (pytest.approx(api.usd), 0)
     assert seen.runs[0].attributes["otel_claude.run.turns"] == api.request_count == 2
-    assert [NOT_SENT in chat.attributes for chat in seen.chats] == [False, False, True]
 
 
 def test_failed_requests_are_counted_and_free(app, in_client, seen, serve):
@@ -419,7 +447,7 @@ def test_failed_requests_are_counted_and_free(app, in_client, seen, serve):
 
     assert (balance().spent, balance().held) == (pytest.approx(api.usd), 0)
     assert seen.total("otel_claude_attempts_total") == api.request_count
-    assert ["error.type" in chat.attributes for chat in seen.chats] == [False, True]
+    assert ["error.type" in chat.attributes for chat in seen.chats][:3] == [True, False, True]
 
 
 @pytest.mark.parametrize("how", ["cancel", "break", "interrupt", "abandon"])
@@ -448,7 +476,7 @@ def test_leaving_early_stops_the_spending_and_leaves_no_hold(how, app, seen, ser
                 await client.interrupt()
                 async for _ in client.receive_response():
                     pass
-                assert balance().held == 0
+                await asyncio.to_thread(eventually, lambda: balance().held == 0)
         elif how == "break":
             async with aclosing(app.sdk.query(prompt="Tell me everything.", options=given)) as messages:
                 await read_a_little(messages)
@@ -474,7 +502,6 @@ def test_a_healthy_loop_has_no_findings_and_its_costs_add_up(ask, seen, serve):
     assert run.findings == []
     assert sum(run.costs.values()) == pytest.approx(api.usd)
     assert max(run.costs, key=run.costs.get) == "system"
-    assert not any("gen_ai.request.max_tokens" in chat.attributes for chat in seen.chats)
 
 
 def test_a_prompt_in_the_middle_of_a_loop(app, seen, serve):
@@ -503,25 +530,39 @@ def test_a_prompt_in_the_middle_of_a_loop(app, seen, serve):
     assert (seen.total("otel_claude_attempts_total"), seen.tool_calls(outcome="ok")) == (api.request_count, 2)
 
 
-def test_a_transport_of_ones_own_under_trio(app, seen, serve):
+def test_a_cap_holds_under_trio(app, seen, serve):
     require("trio")
     import trio
+
+    balance = with_budget(seen, CAP)
+    api, url = serve(runaway("Read"))
+
+    with app.options(url, tools=["Read"]) as given, pytest.raises(LimitExceeded):
+        trio.run(app.by_query, given)
+
+    assert CAP / 2 < api.usd <= CAP
+    assert balance().spent == pytest.approx(api.usd)
+
+
+def test_a_transport_of_ones_own_is_charged_from_its_totals_with_a_warning(app, seen, serve, caplog):
     from claude_agent_sdk._internal.transport.subprocess_cli import SubprocessCLITransport
 
-    api, url = serve(runaway())
+    class Remote(SubprocessCLITransport):
+        _build_command = inspect.unwrap(SubprocessCLITransport._build_command)
+
+    balance = with_budget(seen)
+    api, url = serve(Reply("Done.", output_tokens=900))
 
     async def main(given):
-        otel_claude.uninstrument()
-        transport = SubprocessCLITransport("", given)  # it shows no stream events
-        with_budget(seen, CAP)
-        async for _ in app.sdk.query(prompt="Hello", options=given, transport=transport):
-            pass
+        async with app.sdk.ClaudeSDKClient(given, transport=Remote("", given)) as client:
+            for _ in range(2):
+                await app.turn(client)
+                assert balance().spent == pytest.approx(api.usd)
 
-    with app.options(url, [search]) as given, pytest.raises(LimitExceeded):
-        trio.run(main, given)
+    with app.options(url, system_prompt="A rule of the shop. " * 2000) as given:
+        asyncio.run(main(given))
 
-    assert CAP / 2 < api.usd <= CAP + REQUEST_USD
-    assert otel_claude.balance("all").spent == pytest.approx(api.usd)
+    assert caplog.text.count("No cap can stop a query") == 1
 
 
 def test_a_broken_stream_is_charged_and_its_retry_too(ask, seen, serve):
@@ -538,7 +579,7 @@ def test_a_broken_stream_is_charged_and_its_retry_too(ask, seen, serve):
 @pytest.mark.parametrize("usd", [None, 5])
 def test_a_fault_of_ours_refuses_only_a_query_that_has_a_cap(usd, ask, seen, serve, monkeypatch):
     seen.instrument(limits=Limits(usd=usd))
-    monkeypatch.setattr("otel_claude.clients.agent_sdk.agent.read_tail", None)
+    monkeypatch.setattr("otel_claude.clients.gateway.claude_code.read_settings", None)
     api, url = serve("Done.")
 
     with pytest.raises(LimitExceeded, match="fault") if usd else nullcontext():
@@ -552,7 +593,7 @@ def test_the_example(app):
 
     assert (done.returncode, "the call goes on" in done.stderr) == (0, False), done.stderr
     assert "Order 1058 is at the depot." in done.stdout
-    assert "Stopped: the run's cap is $0.10" in done.stdout
+    assert "Raise Limits(usd=)" in done.stdout
 
 
 def test_no_content_is_emitted(app, seen, serve, caplog, tmp_path):

@@ -16,7 +16,7 @@ FOUNDRY = {"CLAUDE_CODE_USE_FOUNDRY": "1", "ANTHROPIC_FOUNDRY_RESOURCE": "shop"}
 @pytest.fixture
 def launch(tmp_path):
     def launch(**env):
-        gateway = SimpleNamespace(url="http://127.0.0.1:1/secret")
+        gateway = SimpleNamespace(open=lambda: "http://127.0.0.1:1/secret")
         return claude_code.route_claude_code(gateway, ["claude"], {"HOME": str(tmp_path), **env}, tmp_path)
 
     return launch

@@ -16,7 +16,9 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from contextvars import Context
 from functools import cache
+from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from ... import forks
 from ...context import origin
@@ -26,7 +28,7 @@ from .upstreams import Upstream
 
 HOST = "127.0.0.1"
 
-gateways: dict[str, Gateway] = {}
+gateways: WeakValueDictionary[str, Gateway] = WeakValueDictionary()
 """The open ones, by their secrets."""
 _starting = threading.Lock()
 
@@ -35,16 +37,25 @@ class Gateway:
     """One program's way to the API. A subclass knows the program. Its methods are called on the server's thread."""
 
     def __init__(self) -> None:
-        with _starting:
-            port, self._loop = _start_server()
         self._secret = secrets.token_hex(16)
-        self.url = f"http://{HOST}:{port}/{self._secret}"
         self.upstreams: dict[str, Upstream] = {}
         """By the part of the path that follows the secret."""
         self.calls = 0
         """How many requests for a reply have come."""
         self.in_flight: set[asyncio.Task[Any]] = set()
+        self.settings_file: Path | None = None
+        """One that was written for the program, and goes with the gateway."""
+
+    @property
+    def is_open(self) -> bool:
+        return self._secret in gateways
+
+    def open(self) -> str:
+        """Returns its URL."""
+        with _starting:
+            port, self._loop = _start_server()
         gateways[self._secret] = self
+        return f"http://{HOST}:{port}/{self._secret}"
 
     def context_for(self, headers: Mapping[str, str], body: bytes) -> Context:
         """Where the request counts as made, which gives it its run and its span. The next two are called in it."""
@@ -57,21 +68,21 @@ class Gateway:
         """Returns what the program is told."""
         raise NotImplementedError
 
-    def hang_up(self) -> Future[None]:
-        """End the requests in flight. The future completes once they have been charged."""
+    def close(self) -> Future[None]:
+        """Take no more requests, and end those in flight. The future completes once they have been charged."""
+        gateways.pop(self._secret, None)
+        if self.settings_file is not None:
+            self.settings_file.unlink(missing_ok=True)
         if self.in_flight:
             return asyncio.run_coroutine_threadsafe(self._cancel_requests(), self._loop)
         nothing: Future[None] = Future()
         nothing.set_result(None)
         return nothing
 
-    def close(self) -> Future[None]:
-        gateways.pop(self._secret, None)
-        return self.hang_up()
-
     async def _cancel_requests(self) -> None:
         for task in self.in_flight:
-            task.cancel()
+            if not task.cancelling():  # a second time would cut its charging short
+                task.cancel()
         await asyncio.gather(*self.in_flight, return_exceptions=True)
 
 

@@ -54,8 +54,6 @@ class Launch(NamedTuple):
 
     command: list[str]
     variables: dict[str, str]
-    settings_file: Path | None = None
-    """One of our making, to be deleted afterwards."""
 
 
 def is_claude_code(command: Sequence[str]) -> bool:
@@ -64,22 +62,23 @@ def is_claude_code(command: Sequence[str]) -> bool:
 
 def route_claude_code(gateway: Gateway, command: Sequence[str], env: Env, folder: Path) -> Launch:
     """Give the gateway the upstreams that this command would have used. Raises `Unroutable`."""
+    folder = folder.absolute()
     files = read_settings(command, env, folder)
     env = _effective(env, files)
     gateway.upstreams = upstreams_of(env)
-    variables = addresses(gateway.upstreams, gateway.url)
+    variables = addresses(gateway.upstreams, gateway.open())
     _check(gateway, env, files, variables, can_override=True)
     variables |= without_proxy(env, HOST) | _restored(gateway, env)
     if not any(_clashes(file, variables) for file in files):
         return Launch(list(command), variables)
-    return _with_settings(command, folder, variables)
+    return Launch(_with_settings(gateway, command, folder, variables), variables)
 
 
 def route_other(gateway: Gateway, command: Sequence[str], env: Env, files: Sequence[Settings]) -> Launch:
     """For a command that may start Claude Code, with arguments that we cannot add to. Raises `Unroutable`."""
     for_claude_code = _effective(env, files)
     gateway.upstreams = upstreams_of(env) | clouds_of(for_claude_code)
-    variables = addresses(gateway.upstreams, gateway.url)
+    variables = addresses(gateway.upstreams, gateway.open())
     _check(gateway, for_claude_code, files, variables, can_override=False)
     return Launch(list(command), variables | without_proxy(env, HOST) | _restored(gateway, for_claude_code))
 
@@ -141,7 +140,7 @@ def _restored(gateway: Gateway, env: Env) -> dict[str, str]:
     return {name: value for name, value in _AS_WHEN_DIRECT.items() if name not in env}
 
 
-def _with_settings(command: Sequence[str], folder: Path, variables: dict[str, str]) -> Launch:
+def _with_settings(gateway: Gateway, command: Sequence[str], folder: Path, variables: dict[str, str]) -> list[str]:
     """Only the last `--settings` counts, so ours includes the user's. It is a file, to keep the secret from `ps`."""
     place, given = _option(command, "--settings")
     values, path = _read_given(given, folder) if given else ({}, None)
@@ -154,9 +153,9 @@ def _with_settings(command: Sequence[str], folder: Path, variables: dict[str, st
             json.dump(values, file)
     except OSError as error:
         raise Unroutable(f"the settings that override Claude Code's address cannot be written: {error}") from None
-    changed = list(command)
+    gateway.settings_file, changed = Path(ours), list(command)
     changed[place] = ["--settings", ours]
-    return Launch(changed, variables, Path(ours))
+    return changed
 
 
 def _option(command: Sequence[str], name: str) -> tuple[slice, str | None]:
@@ -200,43 +199,55 @@ class SubAgents:
     """
 
     def __init__(self) -> None:
-        self._asked: LRUCache[str, tuple[str, Context]] = LRUCache(_MOST_SUB_AGENTS)
-        """The calls whose agents have yet to show themselves, with their prompts."""
+        self._calls: LRUCache[str, tuple[ToolCall, Context]] = LRUCache(_MOST_SUB_AGENTS)
+        self._prompts: LRUCache[str, str] = LRUCache(_MOST_SUB_AGENTS)
+        """Of the calls whose agents have yet to show themselves."""
         self._agents: LRUCache[str, Context] = LRUCache(_MOST_SUB_AGENTS)
 
     @contained
     def context_for(self, main: Context, headers: Mapping[str, str], body: bytes) -> Context | None:
         """`None` for the main agent."""
         for call in main.copy().run(open_calls):  # now, as a call in the background is answered at once
-            if call.name in _AGENT_TOOLS and call.started_at is None:
-                inside = main.copy()
-                self._asked[call.id] = as_text(as_dict(call.input).get("prompt")), inside
+            if call.name in _AGENT_TOOLS and call.id not in self._calls:
+                inside = self.around(call, main)
                 inside.run(enter_call, call, call.round.asked_at)
+                self._calls[call.id], self._prompts[call.id] = (
+                    (call, inside),
+                    as_text(as_dict(call.input).get("prompt")),
+                )
         if (agent := headers.get(AGENT_HEADER)) is None:
             return None
         if agent not in self._agents:
-            self._agents[agent] = self._find_call(body) or main
+            self._agents[agent] = self._match(body) or main
         return self._agents[agent]
 
-    def _find_call(self, body: bytes) -> Context | None:
+    def around(self, call: ToolCall, main: Context) -> Context:
+        """A copy of the context of the agent that has asked for this call."""
+        outer = call.round.loop.inside
+        if outer is None or outer.id not in self._calls:
+            return main.copy()
+        return self._calls[outer.id][1].copy()
+
+    @contained
+    def interrupt(self) -> None:
+        """The program has gone, so the calls that we are timing will get no result."""
+        for call, _ in self._calls.values():
+            if call.ended_at is None and not call.counted:
+                tools.finish(call, time.time_ns(), INTERRUPTED)
+
+    def _match(self, body: bytes) -> Context | None:
         text = _texts(as_list(json.loads(body).get("messages")))
-        matches = [call_id for call_id, (prompt, _) in self._asked.items() if prompt in text]
+        matches = {call_id: len(prompt) for call_id, prompt in self._prompts.items() if prompt in text}
         if not matches:
             return None
-        return self._asked.pop(max(matches, key=lambda call_id: len(self._asked[call_id][0])))[1]
+        del self._prompts[call_id := max(matches, key=matches.__getitem__)]
+        return self._calls[call_id][1]
 
 
 def open_calls() -> list[ToolCall]:
     """Those of the current run that have yet to be answered."""
     run = origin().run
     return [] if run is None else pauses.open_calls(run)
-
-
-def interrupt_calls() -> None:
-    """The program has stopped work, so the timed calls that are still running will get no result."""
-    for call in open_calls():
-        if call.started_at is not None and call.ended_at is None:
-            tools.finish(call, time.time_ns(), INTERRUPTED)
 
 
 def enter_call(call: ToolCall, at: int) -> Scope:
