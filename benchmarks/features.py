@@ -6,7 +6,6 @@ from functools import partial
 from types import SimpleNamespace
 
 import anthropic
-import claude_agent_sdk
 import httpx
 import httpx2
 from botocore.awsrequest import AWSResponse
@@ -98,48 +97,6 @@ def converse_stream(deltas):
         assert sum(1 for _ in client.converse_stream(modelId=ON_BEDROCK, messages=messages)["stream"]) > deltas
 
     return repeated(call)
-
-
-class Replay(claude_agent_sdk.Transport):
-    """Stands in for the Agent SDK's CLI. It answers a prompt with those lines, and calls no hook."""
-
-    def __init__(self, lines):
-        self._lines, self._waiting = lines, asyncio.Queue()
-
-    async def write(self, data):
-        frame = json.loads(data)
-        answer = {"type": "control_response", "response": {"subtype": "success", "request_id": frame.get("request_id")}}
-        self._waiting.put_nowait(self._lines if frame["type"] == "user" else [json.dumps(answer)])
-
-    async def read_messages(self):
-        while (lines := await self._waiting.get()) is not None:
-            for line in lines:
-                yield json.loads(line)
-
-    async def close(self):
-        self._waiting.put_nowait(None)
-
-    async def connect(self):
-        pass
-
-    end_input = close
-
-    def is_ready(self):
-        return True
-
-
-def agent_sdk_stream(deltas):
-    ids = {"uuid": "1", "session_id": "1"}
-    frames = [ids | {"type": "stream_event", "event": event} for event in events(deltas)]
-    frames.insert(-3, ids | {"type": "assistant", "message": reply(text("sixteen letters " * deltas))})
-    totals = {"duration_ms": 1, "duration_api_ms": 1, "num_turns": 1}
-    frames.append(ids | totals | {"type": "result", "subtype": "success", "is_error": False})
-    lines = list(map(json.dumps, frames))
-
-    async def call():
-        assert sum([1 async for _ in claude_agent_sdk.query(prompt=SENTENCE, transport=Replay(lines))]) > deltas
-
-    return awaited(call)
 
 
 def tool_loop(question, send, answer, messages):

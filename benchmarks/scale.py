@@ -81,7 +81,6 @@ ADDED = [
     ("growing hold, async, deltas", 500, partial(features.growing_stream, is_async=True), near_a_budget, paired),
     ("Chat stream, deltas", 500, features.chat_stream, plainly, paired),
     ("Converse stream, deltas", 500, features.converse_stream, plainly, paired),
-    ("Agent SDK stream, deltas", 500, features.agent_sdk_stream, plainly, paired),
     ("cached history, messages", 200, features.cached_history, plainly, paired),
     ("Chat history, messages", 200, features.chat_history, plainly, paired),
     ("Converse history, messages", 200, features.converse_history, plainly, paired),

@@ -13,6 +13,8 @@ LONGEST = 256_000
 """Characters. A longer result is compared as it is: it cannot come back many times in one prompt."""
 _DAY = 86_400
 
+_REMINDERS = re.compile(r"\n\n<system-reminder>.{0,2000}?</system-reminder>", re.DOTALL)
+"""Claude Code adds them to results, with a count of the tokens that are left."""
 _CLOCKS = re.compile(
     r"""(?<![\w.])(?=\d)(?:
         (?:\d{4}[-/]\d\d[-/]\d\d[T\ ])?\d\d?:\d\d:\d\d(?:[.,]\d{1,9})?
@@ -47,7 +49,7 @@ def without_drift(text: str, now: float) -> str:
     """`now` is Unix time, which tells a bare timestamp from a count of bytes."""
     if len(text) > LONGEST:
         return text
-    timeless = _LABELLED.sub("", _CLOCKS.sub("", text))
+    timeless = _LABELLED.sub("", _CLOCKS.sub("", _REMINDERS.sub("", text)))
     rest = _LONG_WORDS.sub(lambda word: "" if _drifts(word[0], now) else word[0], timeless)
     if len(timeless) > 4 * len(rest) + 64 or not _WORD.search(rest):  # then the IDs are what was asked for
         return timeless

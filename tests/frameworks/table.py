@@ -24,8 +24,6 @@ class Row:
     """The name of the one that makes its spans, where we adopt them."""
     is_framework: bool = False
     """Whether an adapter names its runs, times its tools, and unwraps its stops."""
-    requests_past_cap: int = 0
-    """For each agent."""
 
     def load(self):
         require(*self.packages)
@@ -41,7 +39,7 @@ ROWS = [
     Row("litellm", ("litellm",)),
     Row("boto3", ("boto3",), (SYNC, STREAM)),
     Row("openai_agents", ("agents",), (SYNC, ASYNC, ASYNC_STREAM), has_tracing=True),
-    Row("agent_sdk", ("claude_agent_sdk",), (ASYNC, ASYNC_STREAM), requests_past_cap=1),
+    Row("agent_sdk", ("claude_agent_sdk",), (ASYNC, ASYNC_STREAM)),
 ]
 FRAMEWORKS = [row for row in ROWS if row.is_framework]
 

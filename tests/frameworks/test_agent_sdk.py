@@ -325,7 +325,7 @@ def test_bedrock_in_a_file_of_settings_is_capped_at_its_price(app, seen, serve):
 
 @pytest.mark.parametrize(
     ("limits", "tool", "requests"),
-    [({"turns": 3}, SEARCH, 3), ({"stalled_rounds": 2}, SEARCH, 3), ({"failed_rounds": 2}, "absent", 2)],
+    [({"turns": 3}, SEARCH, 3), ({"stalled_rounds": 2}, SEARCH, 4), ({"failed_rounds": 2}, "absent", 2)],
 )
 def test_loop_limits(limits, tool, requests, ask, seen, serve):
     seen.instrument(limits=Limits(**limits))

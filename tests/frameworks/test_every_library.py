@@ -8,7 +8,7 @@ import pytest
 from otel_claude import Budget, LimitExceeded, Limits
 from tests.support import eventually, run_program
 
-from .scripts import CAP, REQUEST_USD, calling, lookup, runaway, search
+from .scripts import CAP, calling, lookup, runaway, search
 from .table import ROWS, each, each_mode, each_mode_and_tracing, stop_in
 
 pytestmark = pytest.mark.slow
@@ -50,7 +50,7 @@ def test_a_runaway_stays_within_its_cap(row, mode, seen, serve):
         app.ask(url, [search], mode)
 
     assert stop_in(raised.value).reason == "usd"
-    assert CAP / 2 < api.usd <= CAP + row.requests_past_cap * REQUEST_USD
+    assert CAP / 2 < api.usd <= CAP
     assert seen.cost() == pytest.approx(api.usd)
     assert seen.total("otel_claude_stops_total") == 1
 
@@ -66,7 +66,7 @@ def test_runaways_stay_within_a_budget(row, agents, seen, serve):
         asked = [pool.submit(app.ask, url, [search], row.modes[0]) for _ in range(agents)]
 
     assert [stop_in(one.exception()).reason for one in asked] == ["budget"] * agents
-    assert CAP / 2 < api.usd <= CAP + agents * row.requests_past_cap * REQUEST_USD
+    assert CAP / 2 < api.usd <= CAP
     assert seen.cost() == pytest.approx(api.usd)
 
 

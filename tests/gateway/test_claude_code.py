@@ -71,6 +71,16 @@ def test_a_runaway_stops_within_its_cap_with_one_message(claude, shell):
     assert shell.recorded()["usd"] == pytest.approx(api.usd)
 
 
+def test_a_loop_is_stopped_though_each_result_has_a_new_count_of_tokens(claude, shell):
+    api = shell.serve([echo(0)] * 10 + ["Done."])
+    shell.env["OTEL_CLAUDE_LIMITS_STALLED_ROUNDS"] = "3"
+
+    done = claude()
+
+    assert (done.returncode, api.request_count) == (124, 5)
+    assert "OTEL_CLAUDE_LIMITS_STALLED_ROUNDS (3)" in done.stdout
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_sub_agents_are_billed_and_nested_in_the_calls_that_started_them(background, claude, shell):
     def sub_agent(request):
