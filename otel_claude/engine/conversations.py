@@ -388,10 +388,21 @@ def _note_final_reply(turn: Turn, request: Request, reply: Reply) -> None:
     with tracker.lock:
         turn.ending = run.links.endings[keys[0]] = run.links.endings[keys[1]] = ending
         if not run.is_block and turn.setup.limits.usd is not None and transcript.blocks:
-            key, usd = hash((history, said)), run.used[USD]
-            index.spent[key] = min(usd, index.spent.get(key, usd))  # strangers' conversations can be the same so far
+            _note_spent(turn, history, said)
         if run.links.unfinished and reply.text and turn.asks is None:
             _note_summary(turn, reply.text)
+
+
+def _note_spent(turn: Turn, history: int, said: int) -> None:
+    usd, histories = turn.run.used[USD], [history]
+    if history and turn.answers is not None:  # many chats keep the question and the answer, and leave out the rounds
+        for block in reversed(turn.prompt.transcript.blocks):
+            if block.digest == turn.loop.exchanges.asked:
+                histories.append(block.prefix)
+                break
+    for shown in histories:
+        key = hash((shown, said))
+        index.spent[key] = min(usd, index.spent.get(key, usd))  # two conversations can be the same so far
 
 
 def _note_calls(turn: Turn, round: Round, reply: Reply) -> None:
@@ -473,14 +484,15 @@ def take_over(turn: Turn, body: Json, request: Request) -> None:
         readings = [_sequel(hash(previous), transcript, 0, 0)]  # a thread names the reply, and shows only the words
     elif len(request.messages) > 1:
         readings = _sequels(transcript, len(request.messages) - 1)
-    asked = transcript.blocks[-1].digest if transcript.blocks else 0
-    loop.exchanges = Exchanges(asked, (readings[0].said, len(request.messages)) if readings else None)
+    if transcript.blocks:
+        shape = (readings[0].said, len(request.messages)) if readings else None
+        loop.exchanges = Exchanges(transcript.blocks[-1].digest, shape)
     for sequel in readings:
         if (ending := _ending_before(turn, sequel)) is not None:
             turn.follows = ending
             _follow_up(turn, ending, sequel)
             break
-    if turn.follows is None and (readings or transcript.marks):
+    if turn.follows is None and not turn.run.is_block and (readings or transcript.marks):
         _carry_known(turn.run, [*transcript.marks, *[(sequel.history, sequel.said) for sequel in readings]])
     if not loop.turns and turn.run.links.unfinished:
         with tracker.lock:
@@ -523,8 +535,8 @@ def _is_no_coincidence(turn: Turn, ending: Ending, sequel: Sequel) -> bool:
     """The last reply may just equal one that every prompt has, as an example's label."""
     if ending.round is not None:
         return sequel.has_reply and sequel.prior in ending.asked and not ending.round.answered
-    if turn.tail.opening != ending.opening and hash((sequel.history, sequel.said)) in index.spent:
-        return False  # it is another conversation that we know
+    if hash((sequel.history, sequel.said)) in index.spent:  # it is a branch, or a window on a loop that repeats itself
+        return turn.tail.opening == ending.opening and sequel.prior in ending.asked
     if sequel.prior in ending.asked:
         return True
     has_moved_on = turn.loop.exchanges.shape != ending.loop.exchanges.shape

@@ -2,10 +2,13 @@
 
 import contextlib
 import itertools
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import otel_claude
 from otel_claude import LimitExceeded, Limits
@@ -79,6 +82,15 @@ def test_whichever_thread_sends_it():
     assert 0.7 * CAP < fake.usd <= CAP
 
 
+def test_where_the_history_leaves_out_the_tools_rounds():
+    def job(fake, history):
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(agent, fake.client(), messages=list(history)).result()
+
+    fake = numbered(lambda n: Reply("Three." if n % 2 else Call("lookup", {"n": n}), output_tokens=600))
+    assert spent_by(chat(fake, user(), 3, job)) == pytest.approx(fake.usd)
+
+
 @needs_sdk(2, 2)
 def test_where_the_server_holds_the_history(clock):
     fake, thread = answers(), {"type": "create"}
@@ -112,6 +124,18 @@ def test_branches_cost_each_other_nothing(send, text):
     for number in range(20):
         send(fake, trunk + user(f"Branch {number}"))
     assert (fake.usd > 2 * CAP, spent_by(trunk)) == (True, pytest.approx(cost))
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.tuples(st.integers(0, 9), st.sampled_from([ask, ask_elsewhere])), min_size=1, max_size=5))
+def test_in_any_tree_of_messages_each_has_the_sum_of_its_own_path(steps):
+    fake, nodes = answers("Done."), [([], 0)]
+    for parent, send in steps:
+        history, usd = nodes[parent % len(nodes)]
+        history, before = history + user(f"Question {uuid.uuid4()}"), fake.usd
+        nodes.append(([*history, said(send(fake, history))], usd + fake.usd - before))
+    for history, usd in nodes[1:]:
+        assert spent_by(history) == pytest.approx(usd)
 
 
 @pytest.mark.parametrize("is_branch", [False, True])
