@@ -230,7 +230,7 @@ def test_every_query_returns_the_known_traffic(tmp_path):
     """Real scrapes, played back half a minute apart, and the rules as they are shipped."""
     registry, traffic, scrapes = CollectorRegistry(), Traffic(), []
     began = int(time.time()) - 1500
-    budgets = [Budget("tenants", usd=1, per="tenant", window="month"), Budget("all", tokens=10**6, window="total")]
+    budgets = [Budget("tenants", usd=5, per="tenant", window="month"), Budget("all", tokens=10**6, window="total")]
     otel_claude.instrument(prometheus_registry=registry, budgets=budgets)
     ledger = {metric.prometheus_name for metric in table.METRICS if metric.from_ledger}
 
@@ -354,14 +354,14 @@ def check_tools(viewer):
 
 
 def check_guard(viewer, traffic, acme, unnamed):
-    fullest = max(unnamed.spent, acme.spent, traffic.tokens / 10**6)
+    fullest = max(unnamed.spent / 5, acme.spent / 5, traffic.tokens / 10**6)
 
     def column(heading, budget):
         return viewer.column("guard", "Budgets", heading, by="Key", budget=budget)
 
     assert column("Spent", "all") == {"": traffic.tokens}, "two workers report it, and it must count once"
     assert column("Limit", "all") == {"": 10**6}
-    assert column("Used", "tenants")["acme"] == pytest.approx(acme.spent)
+    assert column("Used", "tenants")["acme"] == pytest.approx(acme.spent / 5)
     assert column("Resets", "tenants")[AWKWARD] == acme.resets_at.timestamp() * 1000
     assert viewer.number("guard", "Fullest budget") == pytest.approx(fullest)
     assert viewer.number("guard", "Budget store") == 1

@@ -37,12 +37,12 @@ def miss_the_cache():
 
 def crowd_a_cap():
     """A reply reaches its share and is asked for again, and then one call waits for another."""
-    client = FakeClaude([Reply(output_tokens=9000)] * 2 + [Reply(delay=0.01)], headers=rate_limit(900)).async_client(
+    client = FakeClaude([Reply(output_tokens=30_000)] * 2 + [Reply(delay=0.01)], headers=rate_limit(900)).async_client(
         timeout=60
     )
 
     async def main():
-        async with otel_claude.run("crowded", limits=Limits(usd=0.35)):
+        async with otel_claude.run("crowded", limits=Limits(usd=1.2)):
             await client.messages.create(**params(max_tokens=128_000))
         async with otel_claude.run("crowded", limits=Limits(usd=0.025)):
             await asyncio.gather(*(client.messages.create(**params()) for _ in range(2)))
