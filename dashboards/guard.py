@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
-from otel_claude.sinks.findings.finding import FIXES
+from otel_claude.observers.findings import FIXES
 from otel_claude.telemetry import table
 
 from . import board as filters

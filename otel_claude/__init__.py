@@ -5,10 +5,10 @@ from .instrumentor import flush, instrument, uninstrument
 from .ledger.budgets import Balance, Budget
 from .ledger.notices import Notice
 from .ledger.stores.base import StoreError
+from .observers.findings import Finding
 from .operations import balance, charge, pause, resume, set_limit, spend
 from .pricing.rates import Price
 from .runs.limits import Limits
-from .sinks.findings import Finding
 from .stop import LimitExceeded
 from .tools.dispatch import arun_tools, run_tools
 from .tools.timing import tool, tool_call

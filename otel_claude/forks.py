@@ -11,9 +11,6 @@ from .faults import contained
 
 _RENEWED: dict[type, Callable[[], object]] = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
-held_off = threading.RLock()
-"""No fork happens while this is held. It is for short work under a lock that a child could not renew."""
-
 
 def in_child(reset: Callable[[], object]) -> None:
     """Have a forked child call `reset`, to drop what it inherited."""
@@ -45,9 +42,17 @@ def renew_locks(*holders: object) -> None:
                 setattr(holder, name, _RENEWED[type(value)]())
 
 
-def _wait_for_short_work() -> Iterator[object]:
-    held_off.acquire()
-    yield held_off
+def leaf_lock() -> threading.RLock:
+    """A lock that no fork happens under. It is for short work, which takes no other such lock."""
+    lock = threading.RLock()
+
+    def take() -> Iterator[object]:
+        lock.acquire()
+        yield lock
+
+    hold_across(take)
+    return lock
 
 
-hold_across(_wait_for_short_work)
+held_off = leaf_lock()
+"""For short work under a lock that a child could not renew."""

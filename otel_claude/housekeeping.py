@@ -5,13 +5,10 @@ from __future__ import annotations
 import threading
 import time
 
-from opentelemetry import metrics, trace
-
 from . import background, forks, live
 from .backends import Backends
 from .context import origin
 from .engine import runs
-from .engine.events import TurnBegan
 from .engine.setup import installed
 from .faults import contained, log
 from .ledger import notices
@@ -25,19 +22,6 @@ lock = threading.RLock()
 backends = Backends()
 ledgers: dict[str, Ledger] = {}
 """By URL. One that is no longer in use stays until its last charge is written."""
-
-
-class Upkeep:
-    """A sink that starts the thread at the first call, and keeps our exit handler ahead of the providers' own."""
-
-    _seen: object = None
-
-    def turn_began(self, _: TurnBegan) -> None:
-        background.start()
-        now = tracker.generation, trace.get_tracer_provider(), metrics.get_meter_provider()
-        if now != self._seen:  # after `instrument()`, an application may set its global providers, or fork
-            self._seen = now
-            background.at_exit()
 
 
 def _all_ledgers() -> set[Ledger]:

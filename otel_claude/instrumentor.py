@@ -17,17 +17,13 @@ from .ledger.accounts import Accounts
 from .ledger.budgets import Budget
 from .ledger.ledger import Ledger
 from .ledger.notices import Notice
+from .observers import Observers
+from .observers.record import Record, RecordFile
+from .observers.spans import Spans
 from .pricing.rates import PriceList, PriceSetting
 from .runs.limits import Limits
 from .runs.tracker import tracker
 from .settings import Settings, checked_settings
-from .sinks import Sinks, spans
-from .sinks.findings.sink import FindingSink
-from .sinks.log import LogSink
-from .sinks.metrics import MetricSink
-from .sinks.profile import ProfileSink
-from .sinks.record import RecordSink
-from .sinks.record_file import Recorder
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
@@ -147,7 +143,7 @@ def _build(settings: Settings) -> Setup:
     ledger = (housekeeping.ledgers.get(settings.store) or Ledger(settings.store)) if settings.store else None
     if ledger is not None and settings.store not in housekeeping.ledgers:
         ledger.connect()
-    recorder = None if settings.record is None else Recorder(settings.record)
+    record = None if settings.record is None else Record(RecordFile(settings.record))
     tracer, meter = housekeeping.backends.configure(settings)
     accounts = None
     if ledger is not None:
@@ -155,10 +151,7 @@ def _build(settings: Settings) -> Setup:
         accounts = Accounts(settings.budgets, ledger, strict, settings.on_budget_warning, settings.webhook)
         ledger.keep_zones([*settings.timezones, *(budget.timezone for budget in settings.budgets)])
         housekeeping.ledgers[settings.store] = ledger
-    sinks = Sinks()  # spans come first, since the others refer to them
-    sinks.add(housekeeping.Upkeep(), spans.SpanSink(tracer, settings.tool_spans), MetricSink(meter))
-    findings = FindingSink(sinks.emit)
-    sinks.add(ProfileSink(meter, findings), findings, LogSink(), *([RecordSink(recorder)] if recorder else []))
+    observers = Observers(Spans(tracer, settings.tool_spans), meter, record)
     return Setup(
         limits=settings.limits or Limits(),
         accounts=accounts,
@@ -166,8 +159,9 @@ def _build(settings: Settings) -> Setup:
         holds_worst_case=settings.holds == "worst_case",
         prices=prices,
         is_failure=settings.is_failure,
-        emit=sinks.emit,
-        trace_id=spans.trace_id_of,
+        observer=observers,
+        tracing=observers,
+        keeps_record=record is not None,
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from . import background
 from .context import origin
-from .engine.events import Charged
+from .engine.reports import ChargeReport
 from .engine.setup import installed
 from .faults import log
 from .ledger import controls, history, holds
@@ -122,7 +122,8 @@ def charge(usd: float, what: str) -> None:
     elif nano < 0:
         log.warning("A refund of $%s is not kept: it needs instrument() with budgets= or store=.", -usd)
     if nano >= 0 and setup is not None:
-        setup.emit(Charged(place.run, what, nano, time.time_ns()))
+        totals = place.run.totals(setup.keeps_record) if place.run else None
+        setup.observer.charged(ChargeReport(totals, what, nano, time.time_ns()))
 
 
 def _set_paused(function: str, labels: dict[str, Key], is_paused: bool) -> bool:

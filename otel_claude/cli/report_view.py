@@ -10,8 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from ..formats.prompt import OTHER
+from ..observers.costs import FEES
 from ..pricing.cost import LIST
-from ..profile.costs import FEES
 from ..report.findings import FindingRow, subject
 from ..report.spend import CHARGED, Spend
 from ..report.suggestions import HEADROOM

@@ -38,9 +38,9 @@ from ..faults import contained, log_once
 from ..formats.encoding import Json, as_count, as_dict, as_text
 from ..formats.reply import read_reply
 from ..hooks import Args, Function, Hook, Kwargs, Unfit
+from ..observers import spans
 from ..offload import finished, in_background
 from ..runs.state import RunState, ToolCall
-from ..sinks import spans
 from ..stop import LimitExceeded
 from .gateway import Gateway, claude_code, is_capped, seconds_to_retry
 from .gateway.upstreams import Unroutable
@@ -222,7 +222,7 @@ class Session(Gateway):
         call, context = found
         tracing.attach(context.run(tracing.current_span))  # this task has the span from when the CLI was started
         scope = claude_code.enter_call(call, time.time_ns())
-        _served_span.set(spans.of_tool(call))
+        _served_span.set(call.observed.span)
         try:
             yield
         finally:

@@ -23,7 +23,6 @@ from ..faults import contained, report_fault
 from ..formats.encoding import Json
 from ..formats.prompt import Tail, read_tail
 from ..offload import finished, in_background
-from ..sinks import spans
 from ..stop import LimitExceeded
 from .errors import error_type, may_be_billed
 
@@ -61,7 +60,7 @@ class InTurn:
         self.turn = turn
 
     def __enter__(self) -> None:
-        if (parent := spans.around_turn(self.turn)) is not None:
+        if (parent := self.turn.observed.around_turn) is not None:
             self._token = tracing.attach(parent)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -189,7 +188,7 @@ async def _async_watch_early(response: Any) -> None:
 class _Sending:
     def __init__(self, attempt: Attempt, sender: Sender) -> None:
         attempt.send(sender.change)
-        span = spans.around_attempt(attempt.turn)
+        span = attempt.turn.observed.around_attempt
         self._tokens = is_sending.set((sender, attempt)), None if span is None else tracing.attach(span)
 
     def __enter__(self) -> None:

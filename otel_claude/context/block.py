@@ -17,14 +17,13 @@ from ..engine.setup import installed
 from ..faults import log_once
 from ..ledger.labels import Key, Keys, checked_key, checked_labels
 from ..ledger.units import TOKENS, USD
+from ..observers import spans
+from ..observers.costs import costs_of
+from ..observers.findings import Finding
 from ..pricing import NANO
 from ..runs.limits import Limits, checked_limits
 from ..runs.state import RunState
 from ..runs.tracker import tracker
-from ..sinks import spans
-from ..sinks.findings import Finding
-from ..sinks.findings.sink import findings_of
-from ..sinks.profile import costs_of
 from . import tracing
 from .scope import Binding, Scope, current_binding, current_caller, is_left_behind, running_scopes, step_back
 
@@ -90,11 +89,11 @@ class Run:
     @property
     def costs(self) -> dict[str, float]:
         """`usd` by source, the largest first."""
-        return costs_of(self._current())
+        return costs_of(self._state.observed, self._current().spent[USD])
 
     @property
     def findings(self) -> list[Finding]:
-        return findings_of(self._current(), with_children=True)
+        return list(self._current().observed.all_findings.values())
 
     @property
     def id(self) -> str:
@@ -103,7 +102,7 @@ class Run:
 
     @property
     def trace_id(self) -> str | None:
-        return spans.trace_id(spans.of_run(self._state))
+        return spans.trace_id(self._state.observed.span)
 
     def to_dict(self) -> dict[str, Any]:
         """The names and totals as JSON values."""
@@ -133,7 +132,7 @@ class Run:
         token = tracing.attach(outer_span) if is_apart else None
         runs.open_block(state, outer.run if outer else None, outer_span)
         tracing.detach(token)
-        self._scope = Scope(state, spans.of_run(state), outer, outer.call if outer else None)
+        self._scope = Scope(state, state.observed.span, outer, outer.call if outer else None)
         self._scope.enter(generator)
         return self
 

@@ -47,9 +47,10 @@ from ..runs.tracker import tracker
 from ..stop import LimitExceeded, Stop
 from . import charging, conversations, holding, reading, rounds, stops, wrap_up
 from .charging import NO_REPLY, Output
-from .events import AttemptFailed, AttemptSent, AttemptSettled, ReplyRefused, RequestRead
 from .failing import FAULT, must_refuse
 from .inputs import Delivery
+from .reports import AttemptReport, Streaking
+from .runs import STOPPED
 from .turn import Turn
 
 
@@ -95,6 +96,8 @@ class Attempt(Struct, eq=False):
     """`max_tokens` as `reply_tokens` leaves it."""
     _least: Amounts = (0, 0)
     sent_at: int = 0
+    _is_first: bool = False
+    _lowered_by: str | None = None
     _early_uses: list[str] = []
 
     def prepare(self, body: Json, has_left: bool = False) -> None:
@@ -105,7 +108,7 @@ class Attempt(Struct, eq=False):
         self._most = request.max_tokens
         if turn.request is None:
             turn.request = request
-            turn.setup.emit(RequestRead(turn, request, self.delivery))
+            turn.setup.tracing.begin_chat(turn.observed, turn.endpoint, request, self.delivery, turn.started_at)
             self._guarded("Answering a round", turn.answer_round, body, request)
             turn.prompt = reading.prompt_of(turn, body, request)
             if turn.answers is None:
@@ -157,15 +160,14 @@ class Attempt(Struct, eq=False):
         if not self._move(State.SENT):
             return
         turn, self.sent_at, most = self.turn, time.time_ns(), self.request.max_tokens
-        why = (
-            "share"
-            if self.plan is not None and self.plan.kind is Kind.SHARE
-            else "cap"
-            if most < self._most
-            else "reply_tokens"
-        )
-        turn.setup.emit(AttemptSent(turn, asked, most, why if most < asked.max_tokens else None, self._least))
-        turn.count_attempt()
+        if most < asked.max_tokens:
+            self._lowered_by = "cap" if most < self._most else "reply_tokens"
+            if self.plan is not None and self.plan.kind is Kind.SHARE:
+                self._lowered_by = "share"
+        if turn.waited or self._lowered_by or self.repeats:
+            turn.setup.tracing.show_hold(turn.observed, turn.waited, most, self._lowered_by)
+        self._is_first = not turn.attempts
+        turn.count_attempt(self._least)
 
     def _fit(self, change: Callable[[Json], object]) -> None:
         turn, request, plan = self.turn, self.request, self.plan
@@ -212,8 +214,7 @@ class Attempt(Struct, eq=False):
             self._follow(reply, paid)
         if is_unread and turn.run.has_tools and self._needs_its_round:
             self.refuse_reply(FAULT, None, reply)
-        is_dropped = self.dropped is not None
-        turn.setup.emit(AttemptSettled(turn, self.request, self.prompt, reply, paid, error, is_dropped))
+        self._report(error, reply)
 
     def lose(self, error: str | None) -> None:
         """No reply came, though the API may have done the work."""
@@ -224,7 +225,32 @@ class Attempt(Struct, eq=False):
         if self._move(State.RELEASED):
             self._let_go((0, 0))
             if was_sent:
-                self.turn.setup.emit(AttemptFailed(self.turn, self.request, error))
+                self._report(error, None)
+
+    def _report(self, error: str | None, reply: Reply | None) -> None:
+        turn, nudged = self.turn, None
+        if turn.follows is not None and turn.loop.turns > 1:
+            nudged = Streaking(turn.loop.streaks, turn.run.limits(turn.setup.limits))
+        report = AttemptReport(
+            run=turn.run.observed,
+            turn=turn.observed,
+            caller=turn.origin.caller,
+            endpoint=turn.endpoint,
+            request=turn.request or self.request,
+            prompt=turn.prompt,
+            model=self.request.model,
+            sent_at=self.sent_at,
+            is_first=self._is_first,
+            lowered_by=self._lowered_by,
+            error=error,
+            reply=reply,
+            bills=tuple(turn.bills),
+            is_dropped=self.dropped is not None,
+            is_refused=self.refusal is not None or error == STOPPED,
+            is_wrap_up=turn.wraps_up is not None,
+            nudged=nudged,
+        )
+        turn.setup.observer.attempt_ended(report)
 
     def _follow(self, reply: Reply, paid: Bill) -> None:
         turn, plan = self.turn, self.plan
@@ -238,7 +264,6 @@ class Attempt(Struct, eq=False):
             elif turn.wraps_up is not None and any(not use.on_server for use in reply.uses):
                 turn.loop.wrap_up = WrapUp.ANSWERED
                 self.refusal = stops.exception(turn, self.request, turn.wraps_up, reply)
-                turn.setup.emit(ReplyRefused(turn))
         except Exception as error:
             report_fault(
                 "Following a reply", error, "the call is refused" if self._needs_its_round else "the call goes on"
@@ -250,7 +275,6 @@ class Attempt(Struct, eq=False):
         self.refusal = stops.refuse(self.turn, self.request, stop, cap, reply if reply.source else None)
         if self.admission is not None:
             self.admission.note_refusal(stop, cap)
-        self.turn.setup.emit(ReplyRefused(self.turn))
 
     @contained
     def _learn(self, reply: Reply) -> None:

@@ -558,7 +558,7 @@ def _follow_up(turn: Turn, ending: Ending, sequel: Sequel) -> None:
     if ending.round is not None:
         _keep_totals(turn, before)
     elif not turn.run.is_block:
-        turn.run.earlier_notes = before.run.notes
+        turn.run.observed.earlier_span = before.run.observed.span
         if ending.history != sequel.history or not _carry_known(turn.run, [(sequel.history, sequel.said)]):
             _carry(turn.run, before.run.used[USD])
     if ending.round is None:  # else this may be a sub-agent that has been handed the history
@@ -636,7 +636,8 @@ def _keep_totals(turn: Turn, before: Loop) -> None:
         return
     _carry(run, *earlier.used)
     run.earlier_tool_calls = earlier.earlier_tool_calls + earlier.tool_calls
-    run.clock_at_start, run.halt, run.earlier_notes = earlier.clock_at_start, earlier.halt, earlier.notes
+    run.clock_at_start, run.halt = earlier.clock_at_start, earlier.halt
+    run.observed.earlier_span = earlier.observed.span
 
 
 def _let_go(turn: Turn, before: Loop) -> None:

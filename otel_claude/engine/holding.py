@@ -16,8 +16,8 @@ from ..ledger.units import Amounts
 from ..pricing.cost import quote
 from ..pricing.estimates import SHORTEST_EXPECTED, SHORTEST_GUESS
 from . import stops
-from .events import WARN
 from .inputs import Delivery
+from .reports import WARN
 
 if TYPE_CHECKING:
     from .turn import Turn

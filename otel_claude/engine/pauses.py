@@ -12,8 +12,6 @@ from ..runs.state import RunState, ToolCall
 from ..runs.tracker import tracker
 from .rounds import claim_count
 
-_PAUSED = "paused calls"
-"""The note on an outermost run: the calls that wait, by ID."""
 _paused_runs: LRUCache[Hashable, tuple[Amounts, int]] = LRUCache(100_000)
 """What each has used, and its tool calls."""
 
@@ -53,7 +51,7 @@ def pause(call: ToolCall) -> None:
     with tracker.lock:
         if claim_count(call):
             call.started_at = call.ended_at = None
-            lineage[-1].notes.setdefault(_PAUSED, {})[call.id] = call
+            lineage[-1].paused[call.id] = call
             tracker.count_elsewhere([call])
             for run in lineage:
                 run.tool_calls -= 1
@@ -62,7 +60,7 @@ def pause(call: ToolCall) -> None:
 def resume(run: RunState, call_id: str) -> None:
     """If the call was paused under the same outermost run, it can be claimed again."""
     with tracker.lock:
-        call = run.lineage[-1].notes.get(_PAUSED, {}).pop(call_id, None)
+        call = run.lineage[-1].paused.pop(call_id, None)
         if call is not None:
             call.counted = False
             for outer in call.round.loop.run.lineage:

@@ -22,7 +22,21 @@ from ..runs import tracker as tracking
 from ..runs.state import Loop, Phase, Round, ToolCall
 from ..runs.tracker import tracker
 from . import runs
-from .events import EXACT, FAILED, INFERRED, OK, SERVER, SHARED, UNANSWERED, Answered, RoundAnswered, ToolEnded
+from .reports import (
+    EXACT,
+    FAILED,
+    INFERRED,
+    OK,
+    SERVER,
+    SHARED,
+    UNANSWERED,
+    Answer,
+    Observed,
+    RoundReport,
+    Streaking,
+    ToolReport,
+    ToolsReport,
+)
 from .setup import Setup
 
 if TYPE_CHECKING:
@@ -91,7 +105,8 @@ def _round(turn: Turn, request: Request) -> Round:
 
 
 def _new_round(turn: Turn, opening: int, at: int) -> Round:
-    return Round(turn.loop, opening, turn.origin.caller, at, turn.notes, content_limit=turn.endpoint.content_limit())
+    limit = turn.endpoint.content_limit()
+    return Round(turn.loop, opening, turn.origin.caller, at, turn.observed.parent, content_limit=limit)
 
 
 def _note_tools(turn: Turn) -> None:
@@ -112,10 +127,12 @@ def _follow_server_calls(turn: Turn, reply: Reply, sent_at: int) -> None:
         waiting: dict[str, list[ToolCall]] = {}
         for call in reversed(round.calls):
             waiting.setdefault(call.id, []).append(call)
+    ended = []
     for result in reply.server_results:
         if waiting.get(result.id):
             call = waiting[result.id].pop()
-            count(turn.setup, ToolEnded(call, *outcome(result.failed), SERVER, sent_at, now, None, turn))
+            ended += count(call, *outcome(result.failed), SERVER, sent_at, now, None, turn)
+    turn.setup.observer.tools_ended(ToolsReport(ended))
     with tracker.lock:
         round.calls = [call for call in round.calls if not call.counted]
         if not round.calls:
@@ -158,17 +175,25 @@ def claim_count(call: ToolCall) -> bool:
         return True
 
 
-def count(setup: Setup, ended: ToolEnded) -> None:
-    """Once for each call. The timing that the traffic shows yields to an exact one."""
-    call = ended.call
+def count(
+    call: ToolCall,
+    outcome: str,
+    error: str | None,
+    timing: str | None,
+    start: int,
+    end: int,
+    content: object = None,
+    turn: Turn | None = None,
+) -> list[ToolReport]:
+    """What to report of the call: nothing, if it has been counted. The traffic's timing yields to an exact one."""
     if not claim_count(call):
-        return
+        return []
     if call.started_at is not None:
-        end = max(call.started_at, call.ended_at or ended.end)
-        ended = ToolEnded(call, ended.outcome, ended.error, EXACT, call.started_at, end, ended.content, ended.turn)
-    setup.emit(ended)
-    call.input = None  # a closed round is kept for a while, so keep it small
-    call.notes.clear()
+        timing, start, end = EXACT, call.started_at, max(call.started_at, call.ended_at or end)
+    shown_by = turn.observed if turn else None
+    ended = ToolReport(call.as_tool(), call.observed, outcome, error, timing, start, end, content, shown_by)
+    call.input, call.observed = None, Observed()  # a closed round is kept for a while, so keep it small
+    return [ended]
 
 
 def outcome(failed: bool) -> tuple[str, str | None]:
@@ -198,7 +223,7 @@ def answer(turn: Turn, round: Round, body: Json, messages: list[Any]) -> None:
         _pay_for(turn, guests)
     if round.calls:
         _count_results(turn, round, body, messages)
-    round.turns, round.streaks, round.notes = turn.loop.turns, turn.loop.streaks, None
+    round.turns, round.streaks, round.asked_under = turn.loop.turns, turn.loop.streaks, None
 
 
 def take_guest(turn: Turn, round: Round, is_deeper: bool) -> None:
@@ -223,14 +248,15 @@ def _pay_for(turn: Turn, guests: dict[Any, None]) -> None:
 
 
 def _count_results(turn: Turn, round: Round, body: Json, messages: list[Any]) -> None:
-    setup, loop = turn.setup, turn.loop
-    polling = cast("tuple[str, ...]", turn.run.limits(setup.limits).polling_tools)
+    setup, loop, limits = turn.setup, turn.loop, turn.run.limits(turn.setup.limits)
+    polling = cast("tuple[str, ...]", limits.polling_tools)
     blocks = _latest_results(messages, turn.tail.result_at, [call.id for call in round.calls])
     results, missing = [], []
+    ended: list[ToolReport] = []
     timing = INFERRED if len(round.calls) == 1 else SHARED
     for call in round.calls:
         if blocks.get(call.id):
-            results.append((call, _take_result(turn, call, blocks[call.id].pop(0), timing)))
+            results.append((call, _take_result(turn, call, blocks[call.id].pop(0), timing, ended)))
             if call.name not in tracker.answered_tools:
                 with tracker.lock:
                     tracker.answered_tools[call.name] = None
@@ -239,7 +265,7 @@ def _count_results(turn: Turn, round: Round, body: Json, messages: list[Any]) ->
     if running := round.loop.run.links.running:
         for call_id, later in blocks.items():
             while later and (earlier := running.get(call_id)) is not None:
-                results.append((earlier, _take_result(turn, earlier, later.pop(0), INFERRED)))
+                results.append((earlier, _take_result(turn, earlier, later.pop(0), INFERRED, ended)))
     judged = [_judge(loop, call.name, call.signature, result, polling, True) for call, result in results]
     if judged:
         waited = (turn.started_at - round.asked_at) / 1e9
@@ -248,12 +274,14 @@ def _count_results(turn: Turn, round: Round, body: Json, messages: list[Any]) ->
         _count_round(loop, [answer for answer, _ in judged], polling, waited, round.forced)
         round.loop.streaks = loop.streaks  # another, where the loop has moved to this block
     if missing:
-        _leave_unanswered(setup, round)
+        ended += _leave_unanswered(round)
     answers = [
-        Answered(call, result, times, answer.result)
+        Answer(call.name, call.declared, call.signature, result, times, answer.result, call.started_at, call.ended_at)
         for (call, result), (answer, times) in zip(results, judged, strict=True)
     ]
-    setup.emit(RoundAnswered(turn, loop, answers, missing, any(blocks.values())))
+    streaking = Streaking(loop.streaks, limits)
+    shown = RoundReport(turn.run.observed, missing, any(blocks.values()), None, answers, loop.observed, streaking)
+    setup.observer.tools_ended(ToolsReport(ended, shown))
 
 
 def _judge(
@@ -286,7 +314,8 @@ def _has_wait_tool(body: Json) -> bool:
     return not kinds or any(kind.startswith("wait_") for kind in kinds)
 
 
-def _take_result(turn: Turn, call: ToolCall, block: Json, timing: str) -> Result:
+def _take_result(turn: Turn, call: ToolCall, block: Json, timing: str, ended: list[ToolReport]) -> Result:
+    """The call is added to `ended`, unless it is still running or has been counted."""
     result, asked = read_result(block, call.name, turn.setup.is_failure), call.round
     if call.raised and result.status is not Status.FLAGGED:
         result = replace(result, status=Status.UNFLAGGED)
@@ -303,16 +332,18 @@ def _take_result(turn: Turn, call: ToolCall, block: Json, timing: str) -> Result
             _close(asked)
             call.ended_at = None  # its function may have returned long ago, having only started the work
     start, end = asked.asked_at, max(asked.asked_at, turn.started_at)
-    count(turn.setup, ToolEnded(call, *outcome_of(result), timing, start, end, block.get("content"), turn))
+    ended += count(call, *outcome_of(result), timing, start, end, block.get("content"), turn)
     return result
 
 
 def take_late_results(turn: Turn, messages: list[Any]) -> None:
     """Those of running calls, in a request that answers no open round: the model did not wait for them."""
     running = turn.run.links.running
+    ended: list[ToolReport] = []
     for block in _result_blocks(messages[turn.tail.result_at]):
         if (call := running.get(as_text(block.get("tool_use_id")))) is not None:
-            _take_result(turn, call, block, INFERRED)
+            _take_result(turn, call, block, INFERRED, ended)
+    turn.setup.observer.tools_ended(ToolsReport(ended))
 
 
 def meet_halfway(turn: Turn, body: Json, messages: list[Any]) -> Round:
@@ -330,7 +361,7 @@ def meet_halfway(turn: Turn, body: Json, messages: list[Any]) -> Round:
             _count_round(loop, answers, polling, rules.WAIT_TOOL_SECONDS if waits else 0, False)
     round = Round(loop, loop.opening, turn.origin.caller, at, answered=True, shown=whole_mark(body, messages))
     round.turns, round.streaks = loop.turns, loop.streaks
-    missing = []
+    missing, ended = [], []
     for earlier in asked[-1] if asked else ():
         call = ToolCall(round, earlier.id, earlier.name, None, earlier.signature, declared=False)
         round.calls.append(call)
@@ -342,12 +373,13 @@ def meet_halfway(turn: Turn, body: Json, messages: list[Any]) -> Round:
         if earlier.result is None:
             missing.append(call.name)
         elif earlier.result.status is not Status.RUNNING:
-            count(setup, ToolEnded(call, *outcome_of(earlier.result), None, at, at))
+            ended += count(call, *outcome_of(earlier.result), None, at, at)
     with tracker.lock:
         _close(round)
     known = {call.id for call in round.calls}
     has_unknown = bool(asked) and not known.issuperset(_latest_results(messages, len(messages) - 1, list(known)))
-    setup.emit(RoundAnswered(turn, loop, (), missing, has_unknown and not (has_wait_tool and body.get("tools"))))
+    shown = RoundReport(turn.run.observed, missing, has_unknown and not (has_wait_tool and body.get("tools")))
+    setup.observer.tools_ended(ToolsReport(ended, shown))
     return round
 
 
@@ -356,23 +388,24 @@ def abandon(setup: Setup, round: Round) -> None:
     with tracker.lock:
         was_open = _close(round)
     if was_open:
-        _leave_unanswered(setup, round)
-        round.notes = None
+        setup.observer.tools_ended(ToolsReport(_leave_unanswered(round)))
+        round.asked_under = None
 
 
-def _leave_unanswered(setup: Setup, round: Round) -> None:
-    running = round.loop.run.links.running
+def _leave_unanswered(round: Round) -> list[ToolReport]:
+    running, ended = round.loop.run.links.running, []
     for call in round.calls:
         if call.round is not round:  # it is running, in a round of its own
             continue
         if running.get(call.id) is call:
             running.pop(call.id, None)
-            count(setup, ToolEnded(call, UNANSWERED, None, INFERRED, round.asked_at, round.asked_at))
+            ended += count(call, UNANSWERED, None, INFERRED, round.asked_at, round.asked_at)
         elif call.started_at is None:
             timing = SERVER if call.on_server else INFERRED if len(round.calls) == 1 else SHARED
-            count(setup, ToolEnded(call, UNANSWERED, None, timing, round.asked_at, round.asked_at))
+            ended += count(call, UNANSWERED, None, timing, round.asked_at, round.asked_at)
         elif call.ended_at is not None:  # it ran and returned; one still running is counted when it ends
-            count(setup, ToolEnded(call, OK, None, EXACT, call.started_at, call.ended_at))
+            ended += count(call, OK, None, EXACT, call.started_at, call.ended_at)
+    return ended
 
 
 # Reading results from a history

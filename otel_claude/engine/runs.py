@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .. import background
 from ..faults import contained
@@ -13,7 +13,6 @@ from ..runs.limits import Limits
 from ..runs.state import Loop, Phase, Round, RunState
 from ..runs.tracker import tracker
 from . import conversations, rounds
-from .events import RunBegan, RunEnded
 from .setup import Setup, installed
 
 if TYPE_CHECKING:
@@ -40,14 +39,14 @@ def pass_stop_out(run: RunState) -> None:
         run.parent.stopped_by = run.stopped_by
 
 
-def open_block(run: RunState, parent: RunState | None, outer_span: object) -> None:
+def open_block(run: RunState, parent: RunState | None, outer_span: Any) -> None:
     run.start(parent, time.time_ns())
     if parent is not None and parent.is_block:  # a loop may go on from one block inside it to the next
         run.links, run.open_rounds = parent.links, parent.open_rounds
     with tracker.lock:
         run.phase, tracker.blocks[run] = Phase.OPEN, None
     if (setup := installed.active) is not None:
-        setup.emit(RunBegan(run, outer_span))
+        setup.tracing.begin_run(run.observed, outer_span, None)
 
 
 def open_shared(parent: RunState | None) -> RunState:
@@ -66,7 +65,7 @@ def close(run: RunState, error: str | None, at: int) -> None:
         if run.phase is Phase.OPEN:
             run.phase = Phase.ON_ITS_OWN
         in_flight = run.in_flight
-    if not (run.notes or run.turns or in_flight):  # nothing was instrumented
+    if not (run.observed.span or run.observed.costs or run.turns or in_flight):  # nothing was instrumented
         return
     if not in_flight:
         end(installed.latest, run)
@@ -76,11 +75,11 @@ def close(run: RunState, error: str | None, at: int) -> None:
             rounds.abandon(installed.latest, round)
 
 
-def found_tools(setup: Setup, run: RunState, outer_span: object, turn: Turn | None = None) -> None:
+def found_tools(setup: Setup, run: RunState, outer_span: Any, turn: Turn | None = None) -> None:
     """Outside a block, only a run with tools gets a span and metrics."""
     run.has_tools = True
     if not run.is_block:
-        setup.emit(RunBegan(run, outer_span, turn))
+        setup.tracing.begin_run(run.observed, outer_span, turn.observed if turn else None)
 
 
 def after_turn(setup: Setup, loop: Loop, now: int, finished: bool, is_cut: bool, error: str | None) -> None:
@@ -153,7 +152,8 @@ def end(setup: Setup, run: RunState) -> None:
     if run.open_rounds:
         for round in _rounds_left_by(run):
             rounds.abandon(setup, round)
-    setup.emit(RunEnded(run, run.endings == 1))
+    if run.is_block or run.has_tools or setup.keeps_record:  # a lone call is a run only in the record
+        setup.observer.run_ended(run.totals(setup.keeps_record))
 
 
 def may_be_output(round: Round) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from ..ledger.accounts import Accounts
     from ..pricing.rates import PriceList
     from ..runs.limits import Limits
-    from .events import Event
-    from .turn import Turn
+    from .reports import Observer, Tracing
 
 
 class Setup(Struct, frozen=True, kw_only=True):
@@ -26,9 +25,10 @@ class Setup(Struct, frozen=True, kw_only=True):
     max_wait: float
     holds_worst_case: bool
     prices: PriceList
-    emit: Callable[[Event], None]
-    """Tells the sinks. It never raises."""
-    trace_id: Callable[[Turn], str | None]
+    observer: Observer
+    tracing: Tracing
+    keeps_record: bool
+    """Some of what the reports can say is wanted only by the run record."""
     is_failure: FailureTest | None = None
     prefixes: CachedPrefixes = field(default_factory=CachedPrefixes)
     estimator: Estimator = field(default_factory=Estimator)

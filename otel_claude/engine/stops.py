@@ -19,7 +19,7 @@ from ..runs.state import Halt, Loop, RunState, WrapUp
 from ..runs.tracker import tracker
 from ..stop import LimitExceeded, Stop
 from .conversations import index
-from .events import RAISE, WARN, WRAP_UP, Stopped
+from .reports import RAISE, WARN, WRAP_UP, StopReport
 
 if TYPE_CHECKING:
     from .turn import Turn
@@ -70,7 +70,7 @@ def enforced_caps(turn: Turn, least: Amounts) -> list[Cap]:
                 if limits.on_limit != WARN:
                     caps.append(cap)
                 elif not fits(cap.limit, used := run.used[unit], least[unit]):
-                    turn.setup.emit(Stopped(turn, no_room(cap, used, least[unit]), WARN, run))
+                    _report(turn, no_room(cap, used, least[unit]), WARN, run)
     return caps
 
 
@@ -130,7 +130,7 @@ def exception(turn: Turn, request: Request, stop: Stop, paid: Reply | None = Non
         used=stop.used,
         budget=stop.budget,
         resets_at=stop.resets_at,
-        trace_id=turn.setup.trace_id(turn),
+        trace_id=turn.setup.tracing.trace_id(turn.observed),
         messages=list(request.messages),
         thread=request.thread,
         reply=None if paid is None else contained(turn.endpoint.as_message)(paid.message),
@@ -149,7 +149,7 @@ def _stopped_before(turn: Turn, request: Request, halt: Halt) -> None:
 
 def _stop(turn: Turn, request: Request, stop: Stop, holder: Loop | RunState | None, limits: Limits) -> None:
     if limits.on_limit == WARN:
-        turn.setup.emit(Stopped(turn, stop, WARN, holder if isinstance(holder, RunState) else turn.run))
+        _report(turn, stop, WARN, holder if isinstance(holder, RunState) else turn.run)
     elif limits.on_limit == WRAP_UP and holder is not None and stop.limit:
         _make(turn, stop, holder, WRAP_UP)
         turn.wraps_up, turn.loop.wrap_up = stop, WrapUp.ASKED
@@ -168,4 +168,15 @@ def _make(turn: Turn, stop: Stop, holder: Loop | RunState | None, action: str) -
             if not isinstance(holder, RunState) or run is holder:
                 break
     if is_new:  # many calls can meet one cap at once
-        turn.setup.emit(Stopped(turn, stop, action, turn.run))
+        _report(turn, stop, action, turn.run)
+
+
+def _report(turn: Turn, stop: Stop, action: str, owner: RunState) -> None:
+    with tracker.lock:
+        is_first = (stop.reason, action) not in owner.reported_stops
+        if is_first:
+            owner.reported_stops += ((stop.reason, action),)
+    if is_first or action != WARN:
+        names, was_sent = owner.observed.names, turn.attempts > 0
+        report = StopReport(turn.run.observed, turn.observed, stop, action, names, is_first, was_sent, turn.waited)
+        turn.setup.observer.stopped(report)

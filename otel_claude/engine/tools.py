@@ -13,8 +13,8 @@ from ..runs.state import Round, RunState, ToolCall
 from ..runs.tracker import tracker
 from . import rounds, runs
 from .conversations import index
-from .events import EXACT, FAILED, OK, ToolBegan, ToolEnded
 from .inputs import Origin
+from .reports import EXACT, FAILED, OK, ToolsReport
 from .setup import installed
 
 _MOST_COMPARED = 256
@@ -83,9 +83,9 @@ def prefixed_names(name: str) -> set[str]:
     return {one for one in names if one.endswith((f"_{name}", f"-{name}"))}
 
 
-def begin(call: ToolCall, span: object = None, at: int | None = None) -> None:
+def begin(call: ToolCall, span: Any = None, at: int | None = None) -> None:
     call.started_at = at or time.time_ns()
-    installed.latest.emit(ToolBegan(call, span))
+    installed.latest.tracing.begin_tool(call.observed, call.as_tool(), span, call.started_at)
 
 
 def rest(call: ToolCall) -> None:
@@ -100,7 +100,8 @@ def finish(
     run, now = call.round.loop.run, call.ended_at or at
     call.ended_at, call.raised, run.active_at = now, raised, max(run.active_at, now)
     if error or is_final or not call.round.is_open:
-        rounds.count(installed.latest, ToolEnded(call, FAILED if error else OK, error, EXACT, now, now, content))
+        ended = rounds.count(call, FAILED if error else OK, error, EXACT, now, now, content)
+        installed.latest.observer.tools_ended(ToolsReport(ended))
     if not run.is_block and not run.turns and not run.in_flight:  # made up for this one call
         runs.end(installed.latest, run)
 

@@ -27,8 +27,10 @@ from .pdf import count_pages
 from .request import Request
 
 NO_CACHE, FIVE_MINUTES, ONE_HOUR = 0, 1, 2
-MOST_BYTES, LIKELY_BYTES, CAUTIOUS_BYTES = 6, 3, 2
+MOST_BYTES, PROSE_BYTES, LIKELY_BYTES, CAUTIOUS_BYTES = 6, 4, 3, 2
 """Bytes of JSON for each token."""
+MOST_PLAUSIBLE_BYTES, FEWEST_PLAUSIBLE_BYTES = 12, 1
+"""Past these, the API has counted something other than what the request shows."""
 UNSEEN_TOKENS = 1000
 """For the API's own preamble, for tools above all."""
 SYSTEM, TOOL_DEFINITIONS, USER, ASSISTANT, OTHER = "system", "tool_definitions", "user", "assistant", "other"

@@ -9,8 +9,8 @@ from opentelemetry.trace import Span
 from ..context.block import Run
 from ..context.scope import Scope, current_binding
 from ..engine import pauses, runs
+from ..observers import spans
 from ..runs.state import RunState
-from ..sinks import spans
 from .watch import Watch
 
 
@@ -46,7 +46,7 @@ class Invocation(Watch):
         block = Run({} if name is None else {"agent": str(name)}, None)
         run = block._state
         if span is not None:
-            spans.adopt_for_run(run, span)
+            spans.adopt(run.observed, span)
         self._block, self._run, self._is_adopted = block.__enter__(), run, span is not None
         if name is not None and block._scope is not None:
             block._scope.frameworks_name = run.name
@@ -62,7 +62,7 @@ class Invocation(Watch):
             if self.is_paused and self._block is not None and self.conversation is not None:
                 pauses.pause_run(run, (self.integration, self.conversation))
             if self._is_adopted:
-                spans.show_totals(run)
+                spans.show_totals(run.totals())
             if self._block is not None and not self._is_in_tool:
                 runs.pass_stop_out(run)
         finally:

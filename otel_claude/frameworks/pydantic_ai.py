@@ -12,8 +12,8 @@ from .. import hooks
 from ..context import origin
 from ..engine import pauses
 from ..hooks import Args, Function, Hook, Kwargs
+from ..observers import spans
 from ..runs.state import ToolCall
-from ..sinks import spans
 from .invocation import Invocation
 from .tool_calls import ToolHandling, ToolWork
 from .watch import Watch, stop_in
@@ -94,7 +94,7 @@ class OwnSpan(Watch):
         traced = self.kwargs.get("call")
         call_id = traced.tool_call_id if traced else self.kwargs["attributes"].get("gen_ai.tool.call.id")
         for call in _open_calls({call_id}):
-            spans.skip_tool(call)
+            spans.adopt(call.observed, None)
 
 
 class Deferral(Watch):

@@ -12,7 +12,7 @@ from opentelemetry.trace import Span
 from .. import hooks
 from ..engine.rounds import TOOL_ERROR
 from ..hooks import Args, Function, Hook, Kwargs
-from ..sinks import spans
+from ..observers import spans
 from .invocation import Invocation
 from .tool_calls import ToolHandling, ToolWork
 from .watch import stop_in

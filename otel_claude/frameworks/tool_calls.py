@@ -9,8 +9,8 @@ from opentelemetry.trace import Span
 
 from ..context import origin
 from ..engine import pauses, tools
+from ..observers import spans
 from ..runs.state import ToolCall
-from ..sinks import spans
 from ..tools.timing import Timed, claim_by_id
 from .watch import Watch
 
@@ -58,7 +58,7 @@ class ToolHandling(Watch):
             return
         if self.is_paused:
             if self._timed is not None:
-                spans.pause_tool(call)
+                spans.pause_tool(call.observed, call.name, call.ended_at)
             pauses.pause(call)
         else:
             failure = self.error or (None if error is None else type(error).__name__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import ceil
 from typing import TYPE_CHECKING
 
@@ -126,7 +127,7 @@ def _restated(listed: Bill, nano: int, basis: str) -> Bill:
     return replace(listed, lines=tuple(lines), nano=nano, basis=basis)
 
 
-def total(bills: list[Bill]) -> tuple[int, str]:
+def total(bills: Sequence[Bill]) -> tuple[int, str]:
     """Nano-dollars, and the least sure basis."""
     return sum(bill.nano for bill in bills), max((bill.basis for bill in bills), key=BASES.index, default=LIST)
 

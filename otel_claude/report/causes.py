@@ -23,7 +23,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from ..formats.prompt import ASSISTANT, OTHER
-from ..profile.costs import FEES
+from ..observers.costs import FEES
 from .families import Family
 from .record import TurnEntry
 

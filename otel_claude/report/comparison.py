@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..engine.events import FAILED
+from ..engine.reports import FAILED
 from ..formats.outline import OTHER
-from ..profile.costs import FEES
+from ..observers.costs import FEES
 from ..telemetry.table import UNNAMED
 from .causes import AGENT_MIX, CACHE_MISSES, MODEL, OUTPUT, TURNS, AgentRuns, Split
 from .families import Family, trees

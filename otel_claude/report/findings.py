@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from msgspec import Struct
 
-from ..sinks.findings import FIXES, Finding
+from ..observers.findings import FIXES, Finding
 from ..telemetry.table import UNNAMED
 from .record import NANO_DIGITS, FindingEntry, RunEntry
 

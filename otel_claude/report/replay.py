@@ -12,7 +12,7 @@ from operator import itemgetter
 
 from msgspec import Struct
 
-from ..engine.events import SERVER
+from ..engine.reports import SERVER
 from ..ledger import units
 from ..ledger.units import TOKENS, UNITS, USD
 from ..pricing import NANO

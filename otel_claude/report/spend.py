@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..formats.prompt import OTHER
-from ..profile.costs import FEES
+from ..observers.costs import FEES
 from .record import NANO_DIGITS, ModelEntry, RunEntry, TurnEntry
 
 CHARGED = "charged"

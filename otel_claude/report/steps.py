@@ -9,7 +9,7 @@ from itertools import groupby
 
 from msgspec import Struct
 
-from ..engine.events import EXACT, FAILED, INFERRED, UNANSWERED
+from ..engine.reports import EXACT, FAILED, INFERRED, UNANSWERED
 from .families import Family
 from .record import RunEntry, TurnEntry
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from ..engine.events import EXACT, FAILED, INFERRED, UNANSWERED
+from ..engine.reports import EXACT, FAILED, INFERRED, UNANSWERED
 from ..formats.prompt import TOOL_PREFIX
 from .distribution import Distribution
 

@@ -1,7 +1,7 @@
 """What is known of a run, a loop, a round and a tool call.
 
 The engine alone writes these, under the tracker's lock. There are two exceptions: a run's `sums` belong to the
-ledger, and each sink keeps what it needs in `notes`, under a key of its own.
+ledger, and whatever is `observed` belongs to the observer.
 """
 
 from __future__ import annotations
@@ -11,9 +11,10 @@ import time
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
+from ..engine.reports import Names, Observed, ObservedLoop, ObservedRun, RunReport, Tool
 from ..formats.encoding import signature
 from ..ledger.caps import Sum
 from ..ledger.labels import BUILT_IN, Keys, key_text
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
     from ..formats.reply import ToolUse
     from ..stop import Stop
     from .limits import Limits
-
-Notes = dict[object, Any]
 
 
 class Caller(NamedTuple):
@@ -82,8 +81,6 @@ class RunState(Struct, eq=False):
     tool_calls: int = 0
     earlier_tool_calls: int = 0
     """Those of the runs that it has followed, outside a block. Their money is in its sums, as unseen."""
-    earlier_notes: Notes | None = None
-    """Those of the last of them."""
     is_continued: bool = False
     """Whether it began with the dollars of its conversation."""
     first_request: int = 0
@@ -100,7 +97,11 @@ class RunState(Struct, eq=False):
     """Refuses every further turn of this run and its children."""
     stopped_by: str | None = None
     error: str | None = None
-    notes: Notes = {}
+    paused: dict[str, ToolCall] = {}
+    """For an outermost run: the calls that wait for an approval, by ID."""
+    reported_stops: tuple[tuple[str, str], ...] = ()
+    """By reason and action."""
+    observed: ObservedRun = field(default_factory=ObservedRun)
     _id: str = ""
     _limits: tuple[Limits, Limits] | None = None
 
@@ -115,7 +116,30 @@ class RunState(Struct, eq=False):
         if parent is not None:
             self.outer = parent.lineage
             self.add_keys(parent.keys)
+            self.observed.outer = (parent.observed, *parent.observed.outer)
+        self.observed.started_at, self.observed.is_block = at, self.is_block
+        if self.keys:
+            self.observed.names = Names(self.name, self.tenant, self.session, self.labels)
         return self
+
+    def totals(self, with_parents: bool = False) -> RunReport:
+        report = None
+        for run in reversed(self.lineage) if with_parents else [self]:
+            report = RunReport(
+                run=run.observed,
+                id=run.id,
+                turns=run.turns,
+                tool_calls=run.tool_calls,
+                spent=run.spent,
+                stopped_by=run.stopped_by,
+                error=run.error,
+                active_at=run.active_at,
+                endings=run.endings,
+                has_tools=run.has_tools,
+                parent=report,
+            )
+        assert report is not None
+        return report
 
     def add_keys(self, keys: Keys) -> None:
         """Those that it has already stay."""
@@ -228,7 +252,7 @@ class Loop(Struct, eq=False, weakref=True):
     """Whether a later request could continue it."""
     server_round: Round | None = None
     """Server-side calls whose results have yet to come."""
-    notes: Notes = {}
+    observed: ObservedLoop = field(default_factory=ObservedLoop)
 
     def moved_to(self, run: RunState) -> Loop:
         """The same loop in another block, where that block's limits decide afresh."""
@@ -237,7 +261,9 @@ class Loop(Struct, eq=False, weakref=True):
 
     def sampled(self, turns: int, streaks: Streaks) -> Loop:
         """A copy that goes on from an earlier round, with the counts of that time."""
-        return replace(self, turns=turns, streaks=streaks, calls={}, notes={}, last_round=None, server_round=None)
+        return replace(
+            self, turns=turns, streaks=streaks, calls={}, observed=ObservedLoop(), last_round=None, server_round=None
+        )
 
     def go_inside(self, call: ToolCall) -> None:
         outer = call.round.loop
@@ -247,7 +273,7 @@ class Loop(Struct, eq=False, weakref=True):
     def take_counts(self, earlier: Loop) -> None:
         """It goes on where that one left off."""
         self.turns, self.streaks, self.calls = earlier.turns, earlier.streaks, earlier.calls.copy()
-        self.halt, self.wrap_up, self.notes = earlier.halt, earlier.wrap_up, earlier.notes
+        self.halt, self.wrap_up, self.observed = earlier.halt, earlier.wrap_up, earlier.observed
         if earlier.run is self.run:
             self.number = earlier.number
 
@@ -259,8 +285,8 @@ class Round(Struct, eq=False):
     opening: int
     caller: Caller
     asked_at: int
-    notes: Notes | None = None
-    """Those of the turn that asked, while the round is open."""
+    asked_under: Any = None
+    """While it is open, the span that was around the turn that asked."""
     forced: bool = False
     forced_name: str | None = None
     had_choice: bool = False
@@ -302,8 +328,14 @@ class ToolCall(Struct, eq=False):
     ended_at: int | None = None
     raised: bool = False
     wait_key: Any = None
-    notes: Notes = {}
+    observed: Observed = field(default_factory=Observed)
 
     @classmethod
     def of(cls, use: ToolUse, round: Round, declared: bool) -> ToolCall:
         return cls(round, use.id, use.name, use.input, signature(use.name, use.input), declared, use.on_server)
+
+    def as_tool(self) -> Tool:
+        round, run = self.round, self.round.loop.run.observed
+        return Tool(
+            run, self.id, self.name, self.input, self.declared, self.on_server, round.content_limit, round.asked_under
+        )

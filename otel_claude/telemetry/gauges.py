@@ -13,8 +13,7 @@ from ..ledger.accounts import Accounts
 from ..ledger.budgets import Balance, shown_key
 from ..pricing import NANO
 from . import table
-from .meter import Meter, label_text
-from .series import Labels, Reader
+from .meter import Labels, Meter, Reader, label_text
 
 _Points = Iterator[tuple[Labels, float]]
 _MANY, _REUSED_SECONDS = 100, 2

@@ -13,8 +13,7 @@ from opentelemetry import metrics, trace
 
 from .. import forks
 from ..faults import contained
-from .meter import Meter
-from .series import Labels, Route, Series
+from .meter import Labels, Meter, Route, Series
 from .table import METRICS, SCOPE, Metric
 
 _LOOKBACK_SECONDS = 300

@@ -16,8 +16,7 @@ from prometheus_client.samples import Exemplar
 from prometheus_client.utils import floatToGoString
 
 from .. import forks
-from .meter import Meter
-from .series import Labels, Point, Route, Series
+from .meter import Labels, Meter, Point, Route, Series
 from .table import FASTEST_SPENDERS, LABEL_CAPS, METRICS, TENANT, Metric, prometheus_label
 
 if TYPE_CHECKING:

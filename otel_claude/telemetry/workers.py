@@ -23,8 +23,8 @@ from urllib.parse import quote
 import msgspec
 
 from ..faults import contained
+from .meter import Labels, Point
 from .prometheus_route import Points, ScrapeRoute
-from .series import Labels, Point
 from .table import COMBINE, METRICS
 
 _SHARED_FILES = ("retired", "lock", "server")

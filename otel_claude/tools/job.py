@@ -17,7 +17,7 @@ from ..engine.rounds import TOOL_ERROR
 from ..engine.setup import installed
 from ..formats.encoding import Json, as_text, field
 from ..formats.results import Status, is_error_object, read_result
-from ..sinks import spans
+from ..observers import spans
 from ..stop import LimitExceeded
 from .arguments import BadArguments, checked_arguments
 from .results import as_content

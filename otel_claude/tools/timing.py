@@ -20,7 +20,6 @@ from ..formats.encoding import field
 from ..formats.results import Status, read_result
 from ..runs.state import ToolCall
 from ..runs.tracker import tracker
-from ..sinks import spans
 
 F = TypeVar("F")
 
@@ -52,7 +51,7 @@ class Timed:
 
     @property
     def span(self) -> Any:
-        return spans.of_tool(self._call) if self._call else None
+        return self._call.observed.span if self._call else None
 
     def __enter__(self) -> Self:
         if self._call is not None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from otel_claude.sinks.findings import FIXES
+from otel_claude.observers.findings import FIXES
 from tests import monitoring
 from tests.docs.manual import blocks, run_python_of, shown_output
 from tests.frameworks.table import require

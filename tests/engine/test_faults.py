@@ -1,10 +1,9 @@
-"""A fault of our own, in any sink or any step, lifts no cap, loses no charge, and fails no call that has no cap."""
+"""A fault of our own, in any observer or any step, lifts no cap, loses no charge, and fails no call that has no cap."""
 
 import asyncio
 import contextlib
 import inspect
 import itertools
-import pkgutil
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -12,8 +11,12 @@ from pathlib import Path
 import pytest
 
 import otel_claude
-import otel_claude.sinks
 from otel_claude import Budget, LimitExceeded, Limits
+from otel_claude.observers.costs import Costs
+from otel_claude.observers.findings import Findings
+from otel_claude.observers.metrics import Metrics
+from otel_claude.observers.record import Record
+from otel_claude.observers.spans import Spans
 from otel_claude.testing import Call, FakeClaude, Reply
 from tests.support import agent, async_agent, params, run_program, user
 
@@ -50,15 +53,8 @@ STEPS = [
     "engine.rounds:ask",
     "engine.runs:after_turn",
     "context.tracing:context",
-    "housekeeping:trace",
+    "observers:get_tracer_provider",
 ]
-
-
-def sink_classes():
-    for found in pkgutil.walk_packages(otel_claude.sinks.__path__, "otel_claude.sinks."):
-        for name, kind in inspect.getmembers(import_module(found.name), inspect.isclass):
-            if name.endswith("Sink") and kind.__module__ == found.name:
-                yield kind
 
 
 def fail(*_, **__):
@@ -129,14 +125,14 @@ def test_with_no_cap_the_call_goes_through_any_fault(seen, monkeypatch, step, wa
         assert [request.body["max_tokens"] for request in fake.requests] == [128_000] * 3
 
 
-@pytest.mark.parametrize("sink", list(sink_classes()), ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("observer", [Spans, Metrics, Costs, Findings, Record], ids=lambda kind: kind.__name__)
 @pytest.mark.parametrize("way", ["plain", "async stream"])
-def test_a_broken_sink_is_logged_once_and_reaches_neither_the_call_nor_the_guard(
-    seen, monkeypatch, caplog, tmp_path, sink, way
+def test_a_broken_observer_is_logged_once_and_reaches_neither_the_call_nor_the_guard(
+    seen, monkeypatch, caplog, tmp_path, observer, way
 ):
-    for name, _ in inspect.getmembers(sink, inspect.isfunction):
-        if not name.startswith("_"):
-            monkeypatch.setattr(sink, name, fail)
+    for name, _ in inspect.getmembers(observer, inspect.isfunction):
+        if not name.startswith("_") and name != "trace_id":
+            monkeypatch.setattr(observer, name, fail)
     seen.instrument(budgets=[Budget("day", usd=9)], store="memory://", record=tmp_path / "runs.jsonl")
     fake = runaway()
     assert drive(runaway(turns=1), way).stop_reason == "end_turn"

@@ -8,7 +8,7 @@ import time_machine
 
 import otel_claude
 from otel_claude import LimitExceeded, Limits, tool_call
-from otel_claude.sinks.findings import FIXES
+from otel_claude.observers.findings import FIXES
 from otel_claude.testing import Call, FakeClaude, Reply
 from tests.support import TOOLS, agent, failing, params, result, user
 

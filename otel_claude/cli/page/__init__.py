@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from ...formats.prompt import ASSISTANT, OTHER, SYSTEM, TOOL_DEFINITIONS, TOOL_PREFIX, USER
-from ...profile.costs import FEES
+from ...observers.costs import FEES
 from ...report import causes
 from ...report.comparison import FAILED_RUNS, Comparison
 from ...report.findings import subject

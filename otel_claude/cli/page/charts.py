@@ -9,7 +9,7 @@ from math import ceil, floor, log10
 from typing import NamedTuple
 
 from ...formats.prompt import ASSISTANT, OTHER, SYSTEM, TOOL_DEFINITIONS, TOOL_PREFIX, USER
-from ...profile.costs import FEES
+from ...observers.costs import FEES
 from ...report.record import TurnEntry
 from ...report.summary import Report
 from ...telemetry.table import UNNAMED

@@ -9,7 +9,7 @@ from typing import Any
 
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 
-from ...engine.events import FAILED, OK
+from ...engine.reports import FAILED, OK
 from ...report.tools import ToolTally
 from ...telemetry import table
 

@@ -17,7 +17,7 @@ from ...faults import contained
 from ...formats.encoding import Json
 from ...hooks import Args, Function, Kwargs
 from ...integrations import is_on
-from ...sinks import spans
+from ...observers import spans
 from ...stop import LimitExceeded
 from .. import responses
 from ..sender import InTurn, Sender, begin_turn, watch_beneath_hooks
@@ -144,7 +144,7 @@ def _begin(client: Any, options: Any) -> SdkCall | None:
     turn = begin_turn(partial(ClientEndpoint.of, client, options), *listed_body(options))
     if turn is None:
         return None
-    if spans.has_frameworks_span(turn):
+    if turn.observed.shared_bills is not None:
         options.__dict__["span_name"] = None  # or the call and its tokens would be in the trace twice
     call = SdkCall(turn, options.post_parser)
     options.__dict__["post_parser"] = call  # past pydantic, so that the SDK's debug log does not show it
@@ -182,7 +182,7 @@ def _sender(
 def _show_cost_before_end(sdk_call: Any, turn: Turn, watch: ReplyWatch) -> None:
     def show() -> None:
         if (estimate := watch.final_estimate()) is not None:
-            spans.show_cost(turn, [*turn.bills, estimate])
+            contained(spans.show_cost)(turn.observed, turn.run.observed, [*turn.bills, estimate])
 
     if sdk_call is not None and sdk_call.span.is_recording():
         if not isinstance(sdk_call.span, _AnnouncingSpan):

@@ -16,8 +16,8 @@ from ...engine.inputs import Origin
 from ...faults import contained, log_once
 from ...formats.encoding import as_dict
 from ...hooks import Args, Function, Hook, Kwargs, Unfit
+from ...observers import spans
 from ...runs.state import RunState, ToolCall
-from ...sinks import spans
 from ...tools.timing import Timed, claim_by_arguments, claim_by_id
 
 _RUNNER, _TOOLS = "anthropic.lib.tools._beta_runner", "anthropic.lib.tools"
@@ -47,14 +47,16 @@ def run_of_runner(origin: Origin) -> RunState | None:
         return None
     if (run := _runs.get(spans.span_id(span))) is None:
         run = _runs[spans.span_id(span)] = runs.open_shared(origin.run)
-        spans.adopt_for_run(run, span)
+        spans.adopt(run.observed, span)
     return run
 
 
 @contextmanager
 def _tool_use_span(original: Function, _: object, args: Args, kwargs: Kwargs) -> Iterator[Any]:
     call = claim_by_id({"id": kwargs.get("tool_use_id"), "name": kwargs.get("tool_name"), "input": kwargs.get("input")})
-    parent = trace.get_current_span() if call is None else spans.parent_for_tool(call)  # tools may be run by hand
+    parent = (
+        trace.get_current_span() if call is None else spans.parent_for_tool(call.as_tool())
+    )  # tools may be run by hand
     with trace.use_span(parent, False, False, False), original(*args, **kwargs) as tool_run:
         span = trace.get_current_span()
         with Timed(call, span if span is not parent and spans.is_decided(span, parent) else None) as timed:
@@ -66,7 +68,7 @@ def _tool_use_span(original: Function, _: object, args: Args, kwargs: Kwargs) ->
 
 def _end_runner_span(original: Function, _: object, args: Args, kwargs: Kwargs) -> Any:
     if args and (run := _runs.pop(spans.span_id(args[0]), None)) is not None:
-        spans.show_totals(run)  # they must go on now, even if the rest has to wait
+        spans.show_totals(run.totals())  # they must go on now, even if the rest has to wait
         now = time.time_ns()
         background.outside_collector(lambda: runs.close(run, run.error, now))
     return original(*args, **kwargs)

@@ -20,7 +20,6 @@ from ...engine import pauses, tools
 from ...faults import contained
 from ...formats.encoding import Json, as_dict, as_list, as_text
 from ...runs.state import ToolCall
-from ...sinks import spans
 from . import HOST, Gateway
 from .upstreams import ANTHROPIC_API, Env, Unroutable, addresses, clouds_of, is_true, upstreams_of, without_proxy
 
@@ -255,7 +254,7 @@ def enter_call(call: ToolCall, at: int) -> Scope:
     if call.started_at is None:
         tools.begin(call, None, at)
     here = current_binding()
-    scope = Scope(call.round.loop.run, spans.of_tool(call), here.scope if here else None, call)
+    scope = Scope(call.round.loop.run, call.observed.span, here.scope if here else None, call)
     scope.enter()
     return scope
 

@@ -1,0 +1,365 @@
+"""Where the money goes: each bill split by source, from sizes and digests and never from content.
+
+The API counts only a whole prompt. What that shares with the turn before keeps the tokens that it had there, and the
+growth is split among the new blocks by size. Each token is then paid for at the rate of its place: read from the
+cache, written to it, or not cached.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from .. import forks
+from ..engine.reports import NO_NAMES, AttemptReport, ChargeReport, ObservedRun
+from ..formats.encoding import as_dict, as_text, encode
+from ..formats.prompt import (
+    ASSISTANT,
+    FEWEST_PLAUSIBLE_BYTES,
+    LIKELY_BYTES,
+    MOST_PLAUSIBLE_BYTES,
+    OTHER,
+    SYSTEM,
+    TOOL_DEFINITIONS,
+    TOOL_PREFIX,
+    UNSEEN_TOKENS,
+    USER,
+    Block,
+    Prompt,
+    as_blocks,
+    tool_source,
+)
+from ..formats.reply import Reply
+from ..pricing import NANO
+from ..pricing.cost import Line
+from ..pricing.prefixes import ALWAYS_CACHED
+from ..telemetry import table
+from ..telemetry.meter import Meter, Points, label_text
+from .cache import Bands, Makeup, PastTurn, PromptCache
+from .findings import LARGE_RESULT_BYTES, Finding, Findings
+
+FEES = "fees"
+
+_HEAD = (TOOL_DEFINITIONS, SYSTEM, OTHER)
+"""The sources of a makeup's first pieces. The last is for what the request does not show."""
+_OWN_PASSES = ("", "message", "fallback_message")
+"""Those over the request's own prompt, as against an advisor's or the writing of a summary."""
+_TOKENS_AROUND_A_BLOCK, _BYTES_AROUND_A_CALL = 100, 70
+_HEAVY_TOOLS_TOKENS, _HEAVY_TOOLS_SHARE = 10_000, 0.5
+_MOST_SOURCES = 500
+_NEXT_TO_NOTHING = 1e-3
+
+Sums = defaultdict[str, float]
+_NO_MAKEUP = Makeup(0, _HEAD, (0, 0, 0), {}, ())
+_lock = forks.leaf_lock()
+
+
+class Split(Struct, frozen=True, gc=False):
+    """One bill, in nano-dollars."""
+
+    by_source: dict[str, float]
+    for_output: Mapping[str, float]
+    """The part of `by_source` that paid for output."""
+    prompt: Mapping[str, float]
+    """Not dollars, but the prompt's tokens by source."""
+
+
+def costs_of(run: ObservedRun, nano: int, most: int = _MOST_SOURCES) -> dict[str, float]:
+    """`nano` in dollars by source, the largest first. What is unknown, or not among the `most` largest, is `other`."""
+    known = run.costs.copy()
+    known.pop(OTHER, None)
+    largest = sorted(known.items(), key=itemgetter(1), reverse=True)[:most]
+    costs = {source: round(part) for source, part in largest if part >= 1}
+    rest = nano - sum(costs.values())
+    if rest > len(known):
+        costs = dict(sorted([*costs.items(), (OTHER, rest)], key=itemgetter(1), reverse=True))
+    elif costs:  # only rounding
+        costs[next(iter(costs))] += rest
+    return {label_text(source): part / NANO for source, part in costs.items()}
+
+
+class Costs:
+    def __init__(self, meter: Meter, findings: Findings) -> None:
+        self._meter, self._findings, self._cache = meter, findings, PromptCache()
+
+    def attempt_ended(self, attempt: AttemptReport) -> None:
+        run, prompt, reply = attempt.run, attempt.prompt, attempt.reply
+        if attempt.is_first:
+            with _lock:
+                for one in (run, *run.outer):
+                    one.turns += 1
+        if reply is None:
+            return
+        bill, found = attempt.bills[-1], list[Finding]()
+        split = _split_lone_bill(attempt, reply) or self._split(attempt, reply, found)
+        if (rest := bill.nano - sum(split.by_source.values())) >= 1:
+            split.by_source[OTHER] = split.by_source.get(OTHER, 0) + rest
+        attempt.turn.splits += (split,)
+        self._count(run, split.by_source, prompt.head.toolset.names)
+        defined = prompt.head.toolset.size // LIKELY_BYTES
+        if defined >= _HEAVY_TOOLS_TOKENS and reply.context and defined > _HEAVY_TOOLS_SHARE * reply.context.prompt:
+            found.append(Finding("heavy_tool_definitions", usd=split.by_source.get(TOOL_DEFINITIONS, 0) / NANO))
+        if found:
+            self._findings.note(run, found, attempt.turn)
+
+    def charged(self, charge: ChargeReport) -> None:
+        self._count(charge.totals.run if charge.totals else None, {FEES: charge.nano}, frozenset())
+
+    def _split(self, attempt: AttemptReport, reply: Reply, found: list[Finding]) -> Split:
+        """What is learned on the way is added to `found`."""
+        run, request, prompt, lines = attempt.run, attempt.request, attempt.prompt, attempt.bills[-1].lines
+        passes = [line for line in lines if line.usage.kind in _OWN_PASSES]
+        if not passes or not passes[0].usage.prompt:
+            return Split({}, {}, {})
+        usage, bands, before = passes[0].usage, Bands(passes[0]), self._cache.turn_before(request, prompt)
+        # With tools on the server, a usage that has no iterations sums several passes over the prompt.
+        is_one_pass = bool(usage.kind) or not reply.server_results
+        tokens = usage.prompt if is_one_pass else min(usage.prompt, prompt.likely)
+        makeup = None
+        if before is not None and (before.model == attempt.model or prompt.is_partial):
+            makeup = _grown_makeup(prompt, request.messages, tokens, before)
+        makeup = makeup or _makeup_by_size(prompt, request.messages, tokens)
+        written = _split_reply(reply, sum([line.usage.output for line in passes]))
+
+        if reply.usages[-1].prompt:  # counts that are our own estimates have nothing to teach the next turn
+            is_plain = is_one_pass and passes[0] is lines[0]
+            if finding := self._cache.add(attempt, reply, makeup, written, before, bands, is_plain):
+                found.append(finding)
+            if finding and finding.cause:
+                self._meter.add(
+                    [(table.CACHE_MISS_COST, finding.usd, (run.names.agent or table.UNNAMED, finding.cause))]
+                )
+        for at in makeup.large_results:
+            tool, start = makeup.sources[at].removeprefix(TOOL_PREFIX), sum(makeup.tokens[:at])
+            if ("large_result", tool, None) in run.findings:
+                nano = sum(Bands(line).cost(start, start + makeup.tokens[at]) for line in passes)
+                found.append(Finding("large_result", tool, usd=nano / NANO))
+
+        split = Split(defaultdict(float), defaultdict(float), makeup.by_source)
+        for line in lines:
+            _add_line(split, line, bands if line is passes[0] else Bands(line), reply, makeup, written)
+        return split
+
+    def _count(self, run: ObservedRun | None, by_source: Mapping[str, float], declared: frozenset[str]) -> None:
+        agent = (run.names if run else NO_NAMES).agent or table.UNNAMED
+        points: Points = []
+        for source, nano in by_source.items():
+            tool = source[len(TOOL_PREFIX) :] if source.startswith(TOOL_PREFIX) else ""
+            if tool and tool not in declared:
+                tool = self._meter.undeclared_tool(tool)
+                source = TOOL_PREFIX + tool
+            if nano > 0:
+                points.append((table.COST_BY_SOURCE, nano / NANO, (agent, source, tool)))
+        self._meter.add(points)
+        with _lock:
+            for one in (run, *run.outer) if run else ():
+                for source, nano in by_source.items():
+                    if source in one.costs or len(one.costs) < _MOST_SOURCES:  # a model can make up any names
+                        one.costs[source] = one.costs.get(source, 0) + nano
+
+
+# From tokens to dollars
+
+
+def _split_lone_bill(attempt: AttemptReport, reply: Reply) -> Split | None:
+    """The short way, for one small question and a plain answer. It builds on no turn, and has nothing to teach."""
+    prompt, lines = attempt.prompt, attempt.bills[-1].lines
+    if prompt.length != 1 or prompt.ttl or reply.uses or reply.server_results or attempt.request.thread:
+        return None
+    line, usage = lines[0], lines[0].usage
+    if len(lines) > 1 or line.fees or not usage.prompt or usage.input >= ALWAYS_CACHED:
+        return None
+    in_head, in_messages = _tokens_a_byte(prompt, usage.prompt)
+    tools = prompt.head.toolset.size * in_head
+    tokens = {TOOL_DEFINITIONS: tools, SYSTEM: prompt.head.size * in_head - tools}
+    tokens[USER] = prompt.transcript.size * in_messages
+    tokens[OTHER] = usage.prompt - sum(tokens.values())
+    output = usage.output * line.rates.at(usage.prompt).output * line.surcharge
+    rate = (line.nano - output) / usage.prompt
+    by_source = {source: some * rate for source, some in tokens.items() if some > _NEXT_TO_NOTHING}
+    by_source[ASSISTANT] = output
+    return Split(by_source, {ASSISTANT: output}, tokens)
+
+
+def _add_line(split: Any, line: Line, bands: Bands, reply: Reply, makeup: Makeup, written: dict[str, float]) -> None:
+    """`written` is the reply's tokens by source."""
+    costs, usage = split.by_source, line.usage
+    output = usage.output * bands.rates.output * line.surcharge
+    if line.fees:
+        costs[FEES] += line.fees
+    if usage.kind not in _OWN_PASSES:
+        source = tool_source("advisor") if usage.kind == "advisor_message" else OTHER
+        costs[source] += line.nano - line.fees
+        split.for_output[source] += output
+        return
+    if all_written := sum(written.values()):
+        for source, tokens in written.items():
+            costs[source] += output * tokens / all_written
+            split.for_output[source] += output * tokens / all_written
+    if usage.prompt < makeup.total:  # a fallback model counts the same prompt in its own way
+        rate = bands.cost(0, usage.prompt) / makeup.total
+        for source, tokens in makeup.by_source.items():
+            costs[source] += tokens * rate
+        return
+    cheaper: Mapping[str, float] = {}
+    for _, end, rate in bands.all:
+        up_to_end = _first_tokens(makeup, end)
+        for source, tokens in up_to_end.items():
+            if (within := tokens - cheaper.get(source, 0)) > _NEXT_TO_NOTHING:
+                costs[source] += within * rate
+        cheaper = up_to_end
+    if usage.prompt > makeup.total:  # what tools on the server found, and the passes that they caused
+        sources = [tool_source(use.name) for use in reply.uses if use.on_server] or [OTHER]
+        for source in sources:
+            costs[source] += bands.cost(makeup.total, usage.prompt) / len(sources)
+
+
+def _first_tokens(makeup: Makeup, count: float) -> Mapping[str, float]:
+    """Whose the first `count` tokens are. A cached part mostly ends near the head or near the end, so this is quick."""
+    rest = makeup.total - count
+    if rest <= 0:
+        return makeup.by_source
+    sums: Sums = defaultdict(float)
+    if count - sum(makeup.tokens[: len(_HEAD)]) < rest:
+        order, left, sign = range(len(makeup.tokens)), count, 1
+    else:
+        sums.update(makeup.by_source)
+        order, left, sign = range(len(makeup.tokens) - 1, -1, -1), rest, -1
+    for at in order:
+        sums[makeup.sources[at]] += sign * min(left, makeup.tokens[at])
+        left -= makeup.tokens[at]
+        if left <= 0:
+            break
+    return sums
+
+
+# Whose the tokens are
+
+
+def _split_reply(reply: Reply, tokens: int) -> dict[str, float]:
+    """A tool pays for the writing of its calls. Text and thinking are the assistant's."""
+    if not reply.uses:
+        return {ASSISTANT: tokens}
+    sizes: Sums = defaultdict(float)
+    for use in reply.uses:
+        sizes[tool_source(use.name)] += len(encode(use.input)) + len(use.name) + _BYTES_AROUND_A_CALL
+    calls = sum(sizes.values())
+    shown = tokens - min(tokens, reply.reasoning)
+    prose = reply.text_size + (0 if reply.reasoning else reply.thinking_size)
+    rate = min(shown / (calls + prose), 1 / FEWEST_PLAUSIBLE_BYTES)  # the rest is thinking that is hidden
+    return {source: size * rate for source, size in sizes.items()} | {ASSISTANT: max(0, tokens - calls * rate)}
+
+
+def _tokens_a_byte(prompt: Prompt, total: float) -> tuple[float, float]:
+    """In the head, and in the messages."""
+    size = prompt.head.size + prompt.transcript.size
+    most = size / FEWEST_PLAUSIBLE_BYTES + prompt.transcript.margin + UNSEEN_TOKENS
+    if total > most or (prompt.is_partial and total > size / LIKELY_BYTES):
+        return 1 / LIKELY_BYTES, 1 / LIKELY_BYTES
+    if total < size / MOST_PLAUSIBLE_BYTES:  # the server has cleared or summarised messages, and we cannot tell which
+        return min(1 / LIKELY_BYTES, total / (prompt.head.size or 1)), 0
+    rate = total / size if size else 0
+    return rate, rate
+
+
+def _makeup_by_size(prompt: Prompt, messages: list[Any], total: float) -> Makeup:
+    """`total` is the API's count. `messages` are read only for their roles and IDs."""
+    in_head, in_messages = _tokens_a_byte(prompt, total)
+    tools, shown = prompt.head.toolset.size * in_head, prompt.head.size * in_head
+    head = [tools, shown - tools, max(0, total - shown - prompt.transcript.size * in_messages)]
+    blocks = prompt.transcript.blocks if in_messages else ()
+    return _joined(_NO_MAKEUP, 0, head, blocks, [block.size * in_messages for block in blocks], messages, total)
+
+
+def _grown_makeup(prompt: Prompt, messages: list[Any], total: float, before: PastTurn) -> Makeup | None:
+    """`None` where the count does not fit what is new."""
+    earlier, pieces = before.makeup, before.makeup.tokens[len(_HEAD) :]
+    head = list(earlier.tokens[: len(_HEAD)])
+    spare = total - (earlier.total - sum(head))
+    known: dict[int, float] = {}
+    """By digest, the tokens of blocks that have only moved: a trimmed or edited history keeps most."""
+    if prompt.is_partial:  # the server puts the last reply before what the request shows
+        echo = [Block(source, 0, -at, 0, 0) for at, source in enumerate(before.written)]
+        known = {block.digest: before.written[block.source] for block in echo}
+        kept, new = len(pieces), (*echo, *_named(prompt.transcript.blocks, messages, before.callers))
+    elif before.prompt.is_partial or len(pieces) != len(before.prompt.transcript.blocks):
+        return None
+    else:
+        kept = prompt.transcript.shared_with(before.prompt.transcript)
+        new = prompt.transcript.blocks[kept:]
+        for block, tokens in zip(before.prompt.transcript.blocks[kept:], pieces[kept:], strict=True):
+            known[block.digest] = tokens
+            spare += tokens
+        if prompt.head is not before.prompt.head:
+            head[:2] = _resized_head(prompt, before)
+    spare -= sum(head)
+    size = slack = 0
+    for block in new:
+        slack += block.margin + _TOKENS_AROUND_A_BLOCK
+        if block.digest in known:
+            spare -= known[block.digest]
+        else:
+            size += block.size
+    if not size or spare < size / MOST_PLAUSIBLE_BYTES:
+        return None
+    rate = spare / size
+    if spare > size / FEWEST_PLAUSIBLE_BYTES + slack:
+        rate = 1 / LIKELY_BYTES
+        head[-1] += spare - size * rate
+    counts = [known.get(block.digest, block.size * rate) for block in new]
+    return _joined(earlier, kept, head, new, counts, messages, total)
+
+
+def _resized_head(prompt: Prompt, before: PastTurn) -> list[float]:
+    """Tools or a system prompt that have changed have as many tokens for their size as they had."""
+    was, now = ((head.toolset.size, head.size - head.toolset.size) for head in (before.prompt.head, prompt.head))
+    return [now[at] * (before.makeup.tokens[at] / was[at] if was[at] else 1 / LIKELY_BYTES) for at in (0, 1)]
+
+
+def _named(blocks: Sequence[Block], messages: list[Any], callers: Mapping[str, str]) -> list[Block]:
+    """A thread's request has results without their calls."""
+    contents = (as_dict(block) for message in messages for block in as_blocks(as_dict(message).get("content")))
+    call_ids = (as_text(content.get("tool_use_id")) for content in contents)
+    return [replace(block, source=callers.get(next(call_ids, ""), block.source)) for block in blocks]
+
+
+def _joined(
+    earlier: Makeup,
+    kept: int,
+    head: list[float],
+    blocks: Sequence[Block],
+    counts: list[float],
+    messages: list[Any],
+    total: float,
+) -> Makeup:
+    """A new head, the pieces of the first `kept` blocks of `earlier`, and new blocks with their `counts` of tokens."""
+    end = len(_HEAD) + kept
+    by_source: Sums = defaultdict(float, earlier.by_source)
+    for source, now, was in zip(_HEAD, head, earlier.tokens, strict=False):
+        by_source[source] += now - was
+    for source, tokens in zip(earlier.sources[end:], earlier.tokens[end:], strict=True):
+        by_source[source] -= tokens
+    sources: list[str] = []
+    large = [at for at in earlier.large_results if at < end]
+    for block, tokens in zip(blocks, counts, strict=True):
+        if block.size > LARGE_RESULT_BYTES and _is_result(block, messages):
+            large.append(end + len(sources))
+        sources.append(block.source)
+        by_source[block.source] += tokens
+    return Makeup(
+        total,
+        earlier.sources[:end] + tuple(sources),
+        (*head, *earlier.tokens[len(_HEAD) : end], *counts),
+        {source: tokens for source, tokens in by_source.items() if tokens > _NEXT_TO_NOTHING},
+        tuple(large),
+    )
+
+
+def _is_result(block: Block, messages: list[Any]) -> bool:
+    role = as_dict(messages[block.position]).get("role") if block.position < len(messages) else None
+    return role == "user" and block.source.startswith(TOOL_PREFIX)
