@@ -47,7 +47,7 @@ _REAL_WAIT = 0.01
 _WAITING_DISPROVES = 10
 """A busy machine also makes a read slow. So a second of waiting takes back only this many of the reader's absence."""
 _KEEPING_UP = 0.5
-"""A reader that waited for this much of the time has seen how fast the model writes."""
+"""A reader that waited for this much of the time is keeping up with the model."""
 
 
 class BodyWatch:
@@ -285,8 +285,12 @@ class ReplyWatch(BodyWatch):
             all_waited, absence = self._waited + now - asked_at, 0
         waited = max(0, all_waited - self._waited_when_counted)
         arrived = writer.tokens(reader.answer_tokens - progress.answer) / writer.tokens_a_second
-        unseen = max(0, progress.unseen_seconds + (now - self._counted_at - waited - absence) - arrived)
-        disproved = unseen if has_caught_up else min(unseen, waited * _WAITING_DISPROVES)
+        elapsed = now - self._counted_at
+        if has_caught_up or waited > elapsed * _KEEPING_UP:
+            unseen = max(0, progress.unseen_seconds + elapsed - waited - absence - arrived)
+            disproved = unseen if has_caught_up else min(unseen, waited * _WAITING_DISPROVES)
+        else:  # its short waits may be only a busy machine's
+            unseen, disproved, waited = max(0, progress.unseen_seconds + elapsed - absence - arrived), 0, 0
         if self._is_thinking:
             progress.thinking_seconds += waited + disproved
         progress.answer, progress.thought = reader.answer_tokens, reader.thought_tokens
