@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..engine.reports import FAILED
-from ..formats.outline import OTHER
+from ..formats.prompt import OTHER
 from ..observers.costs import FEES
 from ..telemetry.table import UNNAMED
 from .causes import AGENT_MIX, CACHE_MISSES, MODEL, OUTPUT, TURNS, AgentRuns, Split

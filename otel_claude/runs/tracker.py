@@ -5,15 +5,12 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from cachetools import FIFOCache
 
 from .state import Round, RunState, ToolCall
 from .waiting import Waiting
-
-K = TypeVar("K")
-V = TypeVar("V")
 
 MOST_OPEN = 12_000
 """Of rounds that wait for results, and of runs outside blocks that wait for their next turn."""
@@ -50,12 +47,6 @@ class Tracker:
         with self.lock:
             for call in calls:
                 self.counted_elsewhere[call.id, call.signature] = None
-
-    def remember(self, table: OrderedDict[K, V], key: K, value: V, most: int | None = None) -> None:
-        with self.lock:
-            table[key] = value
-            if len(table) > (most or MOST_OPEN):
-                table.popitem(last=False)
 
 
 tracker = Tracker()
