@@ -15,6 +15,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from cachetools import LRUCache
+
 from ..faults import contained, log
 from .budgets import Balance, Budget, Window, balance_of
 from .caps import describe
@@ -48,9 +50,9 @@ class Notices:
     ) -> None:
         self._budgets, self._ledger, self._callback, self._webhook = budgets, ledger, callback, webhook
         self._lowest = min((share for budget in budgets.values() for share in budget.warn_at), default=None)
-        self._lines: dict[tuple[Account, float], tuple[int, int]] = {}
+        self._lines: LRUCache[tuple[Account, float], tuple[int, int]] = LRUCache(_MOST_REMEMBERED)
         """A limit, and the spending at which its notice is due. That saves asking the store after every call."""
-        self._throttled: dict[tuple[str, str, str], float] = {}
+        self._quiet_until: LRUCache[tuple[str, str, str], float] = LRUCache(_MOST_REMEMBERED)
 
     def review(self, claim: Claim, level: Level) -> None:
         """After a charge. The limit may have been changed since its call was held."""
@@ -63,8 +65,6 @@ class Notices:
         for share in budget.warn_at if budget else ():
             if level.spent < round(share * limit):
                 continue
-            if len(self._lines) >= _MOST_REMEMBERED:
-                self._lines = {}
             known_limit, line = self._lines.get((account, share), (0, 0))
             has_just_passed = level.spent - claim.amount < round(share * limit)  # as it can again, after a reset
             if has_just_passed or known_limit != limit:
@@ -89,12 +89,10 @@ class Notices:
         window, now = Window.named(mark.account.group), time.time()
         if window.end != window.start + MINUTE:
             return False
-        if len(self._throttled) >= _MOST_REMEMBERED:
-            self._throttled = {}
         which = window.budget, mark.account.key, mark.name
-        if now < self._throttled.get(which, 0):
+        if now < self._quiet_until.get(which, 0):
             return True
-        self._throttled[which] = now + HOUR
+        self._quiet_until[which] = now + HOUR
         return False
 
     def send(self, mark: Mark) -> None:
