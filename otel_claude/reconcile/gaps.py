@@ -227,9 +227,10 @@ def _likely_rates(rows: Sequence[Row], rounding: float) -> Rates:
         elif days := [row for row in exact if row.counts[kind] and row.billed_for(kind)]:
             amounts = [(row.billed_for(kind), row.counts[kind] * listed[kind]) for row in days]
             factors[kind] = _factor(amounts, rounding * max(sum(kind in one.usd for one in row.lines) for row in days))
-    if not factors:  # the bill does not tell the kinds apart
-        amounts = [(row.billed_for(OTHER), row.value_at(listed)) for row in exact if row.value_at(listed)]
-        factors = dict.fromkeys(TOKEN_KINDS, _factor(amounts, rounding * max(len(row.lines) for row in rows)))
+    if factors.keys() <= {SEARCH}:  # the bill does not tell the kinds apart
+        of_tokens = listed | {SEARCH: 0}
+        amounts = [(row.billed_for(OTHER), row.value_at(of_tokens)) for row in exact if row.value_at(of_tokens)]
+        factors |= dict.fromkeys(TOKEN_KINDS, _factor(amounts, rounding * max(len(row.lines) for row in rows)))
     like_input = factors.get("input", 1)
     return {kind: listed[kind] * factors.get(kind, 1 if kind == SEARCH else like_input) for kind in KINDS}
 

@@ -11,7 +11,7 @@ import time_machine
 
 import otel_claude
 from otel_claude import Price
-from otel_claude.testing import FakeClaude, Reply
+from otel_claude.testing import FakeClaude, Reply, reports, wire
 from tests.support import MODEL, params
 
 from .support import CALL, NEEDS_REPORTS, REPLY, invoke
@@ -239,3 +239,40 @@ def test_an_admin_key_goes_to_no_relay(books, monkeypatch):
     monkeypatch.setattr("otel_claude.reconcile.admin_api.ANTHROPICS_HOSTS", ())  # so the fake counts as one
     outcome = books.run()
     assert (outcome.exit_code, "must not get an Admin key" in outcome.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"), [(401, "does not know the key"), (400, "HIPAA"), (200, "not a cost report")]
+)
+def test_an_answer_that_quotes_the_key_is_explained_without_it(books, monkeypatch, status, cause):
+    body = {"error": {"type": "any", "message": f"HIPAA, {KEY}"}, "data": [{"cost": KEY}]}
+    monkeypatch.setattr(reports, "respond", lambda *_: wire.as_json(status, body))
+    outcome = books.run()
+    assert (outcome.exit_code, cause in outcome.stderr, "secret" in outcome.output) == (2, True, False)
+
+
+def test_a_report_with_a_discount_chat_and_searches_that_have_no_model(books, monkeypatch):
+    def row(cents, **group):
+        cost = {"list_amount": str(cents), "amount": str(cents * 0.8), "currency": "USD"}
+        return {"starting_at": "2027-01-02T00:00:00Z", "cost": cost, "group": group}
+
+    def respond(request, *_):
+        if "/usage" in request.url:
+            raise wire.Rejected(404, "There is no such report.")
+        rows = [
+            row(1.5, model=f"{MODEL}-20260101"),
+            row(900, model=MODEL, product="chat"),
+            row(2, cost_type="web_search"),
+        ]
+        return wire.as_json(200, {"data": rows, "has_more": False})
+
+    monkeypatch.setattr(reports, "respond", respond)
+    books.script[0] = Reply(input_tokens=5, output_tokens=999, usage={"server_tool_use": {"web_search_requests": 2}})
+    books.call()
+    books.on(3)
+    [only] = books.result()["rows"]
+    assert (only["model"], only["billed_usd"], only["causes"]) == (MODEL, 0.035, {})
+    assert "you pay $0.0070 less" in books.run().stdout
+    discounted = books.result("--discounted")
+    assert discounted["causes"] == {"price": -0.007}
+    assert {"input": 2.4, "output": 12, "web_search": 8}.items() <= discounted["prices"][MODEL].items()
