@@ -50,6 +50,7 @@ INTEGRATIONS = (
     Integration("strands", "strands", ".frameworks.strands:attach"),
     Integration("strands", "strands.multiagent", ".frameworks.strands:attach_teams"),
     Integration("crewai", "crewai", ".frameworks.crewai:attach"),
+    Integration("smolagents", "smolagents", ".frameworks.smolagents:attach"),
     Integration("mcp", "mcp", ".frameworks.mcp:attach"),
     Integration("unseen_calls", "dspy.clients.engines.lm15_engine", ".clients.unseen:watch_dspy"),
     Integration("unseen_calls", "requests", ".clients.unseen:watch_requests"),

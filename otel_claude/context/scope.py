@@ -22,7 +22,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from .. import forks
-from ..engine.inputs import Origin
+from ..engine.inputs import Origin, Step
 from ..ledger.holds import Hold, open_holds
 from ..runs.state import Caller, RunState, ToolCall
 from ..runs.tracker import tracker
@@ -36,12 +36,13 @@ _MANAGER_ENTERS = (
 
 
 class Scope(Struct, eq=False):
-    """The inside of a `run()` block, or of a tool that is being timed."""
+    """The inside of a `run()` block, of a tool that is being timed, or of a framework's step."""
 
     run: RunState
     span: object
     outer: Scope | None
     call: ToolCall | None = None
+    step: Step | None = None
     frameworks_name: str | None = None
     """Its run's name, where a framework gave that and no block did."""
     generator: CodeType | None = None
@@ -122,7 +123,8 @@ def origin() -> Origin:
     caller, here, event_loop = current_caller(), current_binding(), asyncio._get_running_loop()
     if here is None:
         return Origin(caller, None, None, None, open_streams.get(), event_loop)
-    return Origin(caller, here.scope.run, here.scope.call, here.scope.span, open_streams.get(), event_loop)
+    scope = here.scope
+    return Origin(caller, scope.run, scope.call, scope.span, open_streams.get(), event_loop, scope.step)
 
 
 def note_stream(hold: Hold) -> None:

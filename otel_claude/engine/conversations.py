@@ -216,7 +216,9 @@ def join(
     links = origin.run.links if origin.run is not None else index.outside
     thread = answers = passed = None
     with tracker.lock:
-        if isinstance(body.get("thread"), dict):
+        if origin.step is not None:
+            answers = origin.step.answers
+        elif isinstance(body.get("thread"), dict):
             reply_id = as_text(body["thread"].get("previous_message_id"))
             if (thread := index.threads.get(reply_id)) is not None:
                 tail = replace(tail, opening=thread.prompt.opening)  # which the request does not show again
@@ -348,6 +350,8 @@ def measure(turn: Turn, body: Json, request: Request) -> Prompt:
 
 def follow(turn: Turn, request: Request, reply: Reply, bill: Bill, early: list[str], sent_at: int) -> None:
     """Open what the reply asks for, and file it so that a later request finds it. `early` IDs are open already."""
+    if turn.origin.step is not None:
+        turn.origin.step.turn = turn
     if reply.uses or reply.server_results or turn.asks is not None or reply.stop_reason != "end_turn":
         rounds.open_for(turn, request, reply, early, sent_at)
     round = turn.asks

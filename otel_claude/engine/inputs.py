@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
 from ..formats.encoding import Json
 from ..ledger.holds import Hold
-from ..runs.state import Caller, RunState, ToolCall
+from ..runs.state import Caller, Round, RunState, ToolCall
 from ..stop import LimitExceeded
+
+if TYPE_CHECKING:
+    from .turn import Turn
 
 ANTHROPIC, BEDROCK, VERTEX = "anthropic", "aws.bedrock", "gcp.vertex_ai"
 SUBSCRIPTION = "subscription"
 ANTHROPICS_HOSTS = ("", "api.anthropic.com", "localhost", "127.0.0.1", "::1", "fake-claude.invalid")
 """A proxy on this machine is taken to pass calls on under the user's own key."""
+
+
+class Step(Struct, eq=False):
+    """A turn of a framework whose history has calls and results only as text, so that its adapter must name them."""
+
+    answers: Round | None = None
+    results: dict[str, list[Json]] = {}
+    """That round's `tool_result` blocks, by ID."""
+    turn: Turn | None = None
+    """Set once the model has replied."""
 
 
 class Origin(Struct, frozen=True):
@@ -29,6 +42,7 @@ class Origin(Struct, frozen=True):
     """That of the innermost block or tool. The engine only hands it on."""
     open_streams: tuple[Hold, ...] = ()
     event_loop: object = None
+    step: Step | None = None
     step: Any = None
 
 

@@ -250,7 +250,10 @@ def _pay_for(turn: Turn, guests: dict[Any, None]) -> None:
 def _count_results(turn: Turn, round: Round, body: Json, messages: list[Any]) -> None:
     setup, loop, limits = turn.setup, turn.loop, turn.run.limits(turn.setup.limits)
     polling = cast("tuple[str, ...]", limits.polling_tools)
-    blocks = _latest_results(messages, turn.tail.result_at, [call.id for call in round.calls])
+    if turn.origin.step is not None:
+        blocks = turn.origin.step.results
+    else:
+        blocks = _latest_results(messages, turn.tail.result_at, [call.id for call in round.calls])
     results, missing = [], []
     ended: list[ToolReport] = []
     timing = INFERRED if len(round.calls) == 1 else SHARED

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from typing import Any
 
-from ..formats.encoding import as_text, field, signature
+from ..formats.encoding import Json, as_text, field, signature
 from ..formats.reply import ToolUse
 from ..runs.state import Round, RunState, ToolCall
 from ..runs.tracker import tracker
 from . import rounds, runs
 from .conversations import index
-from .inputs import Origin
+from .inputs import Origin, Step
 from .reports import EXACT, FAILED, OK, ToolsReport
 from .setup import installed
 
@@ -35,14 +35,33 @@ def claim_by_id(origin: Origin, block: object) -> ToolCall | None:
         if call is None:
             if any(links.knows(use.id, asked) for links in homes):
                 return None  # run a second time, and counted once
-            run = origin.run or RunState.new(index.outside).start(None, time.time_ns())
-            call = ToolCall.of(
-                use, Round(run.new_loop(0, origin.call), 0, origin.caller, time.time_ns()), declared=False
-            )
+            call = make_up(origin, use, is_declared=False)
             tracker.count_elsewhere([call])
-            for outer in run.lineage:
-                outer.tool_calls += 1
         return _claimed(call)
+
+
+def make_up(origin: Origin, use: ToolUse, is_declared: bool) -> ToolCall:
+    """A call that no reply of this process has asked for."""
+    with tracker.lock:
+        run = origin.run or RunState.new(index.outside).start(None, time.time_ns())
+        for outer in run.lineage:
+            outer.tool_calls += 1
+        return ToolCall.of(use, Round(run.new_loop(0, origin.call), 0, origin.caller, time.time_ns()), is_declared)
+
+
+def ask_in_text(step: Step, use: ToolUse) -> None:
+    """Opens a round for a call that the framework has found in the reply's text."""
+    if step.turn is not None and step.turn.request is not None:
+        rounds.ask(step.turn, step.turn.request, [use])
+
+
+def next_step(before: Step | None, results: dict[str, list[Json]]) -> Step:
+    """The step that answers the one before with these results."""
+    round = before.turn.asks if before is not None and before.turn is not None else None
+    if round is None or not results:
+        return Step()
+    round.forced = False  # such a framework always forces a tool, since it ends by one
+    return Step(round, results)
 
 
 def claim_by_arguments(
