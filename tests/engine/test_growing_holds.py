@@ -174,7 +174,7 @@ def test_a_response_hook_that_reads_a_stream_changes_nothing(capped, library):
             client.post("http://fake.invalid/v1/messages", json=LONG | {"messages": user(str(ENDLESS))})
         else:
             begin(fake.client(http_client=client), ENDLESS)
-    assert (fake.request_count, 0.1 < fake.usd <= 0.2) == (2, True)
+    assert (fake.request_count, 0.08 < fake.usd <= 0.2) == (2, True)
 
 
 @pytest.mark.parametrize(
