@@ -68,6 +68,8 @@ def admission(turn: Turn, model: str, need: Need, least: Amounts, delivery: Deli
     if not caps and setup.accounts is None:
         return None
     patience = stops.seconds_left(turn, min(setup.max_wait, delivery.timeout or setup.max_wait))
-    keys = run.keys | {PROVIDER: turn.endpoint.billed_by()}
+    keys = run.keys
+    if setup.accounts is not None:
+        keys = keys | {PROVIDER: turn.endpoint.billed_by()}
     applicant = Applicant(caps, keys, model, run, patience, origin.open_streams, origin.event_loop, delivery.is_async)
     return Admission(applicant, need, setup.accounts)
