@@ -84,7 +84,7 @@ class _Wrapper(wrapt.FunctionWrapper):  # type: ignore[type-arg]
         self._self_path = f"{hook.module}:{hook.path}"
         self._self_is_inherited = is_inherited
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:  # type: ignore[override]
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (self._self_path,)
 
     def __copy__(self) -> Self:

@@ -43,7 +43,6 @@ class Origin(Struct, frozen=True):
     open_streams: tuple[Hold, ...] = ()
     event_loop: object = None
     step: Step | None = None
-    step: Any = None
 
 
 class Endpoint(Struct):
