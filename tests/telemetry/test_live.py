@@ -16,7 +16,7 @@ from prometheus_client import multiprocess
 import otel_claude
 from otel_claude import Limits
 from otel_claude.engine import activity
-from otel_claude.telemetry import series
+from otel_claude.telemetry import meter
 from otel_claude.testing import Call, Fail, FakeClaude, Reply
 from tests.support import MODEL, TOOLS, agent, eventually, free_port, params, result, start_program
 from tests.telemetry.reading import scrape
@@ -127,7 +127,7 @@ def test_a_tool_whose_sub_agent_is_at_work_is_delegating(seen):
 
 
 def test_a_big_spender_is_named_after_any_number_of_small_ones_and_for_five_minutes(seen, monkeypatch):
-    monkeypatch.setattr(series, "_MOST_TENANTS", 40)
+    monkeypatch.setattr(meter, "_MOST_TENANTS", 40)
     small, big = FakeClaude(keep_requests=False).client(), FakeClaude(Reply(output_tokens=1000))
     for tenant in range(300):
         with otel_claude.run(tenant=tenant):
