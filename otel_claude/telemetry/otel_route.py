@@ -55,6 +55,7 @@ class OtelRoute(Route):
 
     def forget(self) -> None:
         super().forget()
+        self._last_seen = {}
         _start_afresh(list(self._instruments.values()))
 
     def _observe(self, metric: Metric, _: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
