@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, date, datetime, timedelta, tzinfo
 from functools import cache
+from operator import add
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -179,43 +180,39 @@ def rows(store: Store, when: Period, by: Sequence[str]) -> list[Row]:
     """The largest first."""
     names = [name for name in by if name != "day"]
 
+    parts: dict[tuple[int, ...], int] = {}
+    groups: dict[tuple[str | None, ...], int] = {}
+
     @cache
-    def read(key: str) -> tuple[tuple[int, int], tuple[str | None, ...]]:
+    def numbered(key: str) -> tuple[int, int]:
+        """Its part of the day and its group, as numbers, which are quicker to look up than tuples."""
         labels = json.loads(key)
         labels.setdefault("service_tier", None if "fee" in labels else "standard")
         labels.setdefault("provider", labels.get(PROVIDER))
-        return tuple(labels.get(PART, (0, DAY))), tuple(map(labels.get, names))
+        part, group = tuple(labels.get(PART, (0, DAY))), tuple(map(labels.get, names))
+        return parts.setdefault(part, len(parts)), groups.setdefault(group, len(groups))
 
-    parts: defaultdict[str | None, defaultdict[Any, list[Sequence[int]]]] = defaultdict(lambda: defaultdict(list))
-
-    @cache
-    def groups_of(start: int, length: int, part: tuple[int, int]) -> defaultdict[Any, list[Sequence[int]]] | None:
-        first, last = part if length == DAY else (0, length)
-        day = _day_in(when, start + first, start + last)
-        if day is None:
-            return None
-        return parts[day.isoformat() if "day" in by else None]
-
+    days: defaultdict[str | None, dict[int, Sequence[int]]] = defaultdict(dict)
     for start, length, found in _periods(store, when):
+        by_part: defaultdict[int, list[tuple[int, Sequence[int]]]] = defaultdict(list)
         for key, sums in found:
-            part, group = read(key)
-            if (groups := groups_of(start, length, part)) is not None:
-                same = groups[group]
-                same.append(sums)
-                if len(same) > 8:  # so that memory follows the answer, and not the length of the period
-                    same[:] = [_total(same)]
-    columns, at, answer = (*by, *COLUMNS), by.index("day") if "day" in by else None, []
-    for day, groups in sorted(parts.items(), key=lambda pair: pair[0] or ""):
-        for group, same in groups.items():
-            nano, estimated, *counts = same[0] if len(same) == 1 else _total(same)
-            labels = group if at is None else (*group[:at], day, *group[at:])
+            part, group = numbered(key)
+            by_part[part].append((group, sums))
+        for (first, last), part in parts.items():
+            span = (start + first, start + last) if length == DAY else (start, start + length)
+            if part in by_part and (day := _day_in(when, *span)):
+                totals = days[day.isoformat() if "day" in by else None]
+                for group, sums in by_part[part]:
+                    totals[group] = tuple(map(add, totals[group], sums)) if group in totals else sums
+    columns, at, answer, labels_of = (*by, *COLUMNS), by.index("day") if "day" in by else None, [], list(groups)
+    for day_text, totals in sorted(days.items(), key=lambda pair: pair[0] or ""):
+        for group, (nano, estimated, *counts) in totals.items():
+            labels = labels_of[group]
+            if at is not None:
+                labels = (*labels[:at], day_text, *labels[at:])
             answer.append(dict(zip(columns, (*labels, nano / NANO, estimated / NANO, *counts), strict=True)))
     answer.sort(key=lambda row: row["usd"], reverse=True)
     return answer
-
-
-def _total(parts: list[Sequence[int]]) -> Sequence[int]:
-    return tuple(map(sum, zip(*parts, strict=True)))
 
 
 def _day_in(when: Period, start: int, end: int) -> date | None:
