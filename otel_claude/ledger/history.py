@@ -204,7 +204,8 @@ def rows(store: Store, when: Period, by: Sequence[str]) -> list[Row]:
                 totals = days[day.isoformat() if "day" in by else None]
                 for group, sums in by_part[part]:
                     totals[group] = tuple(map(add, totals[group], sums)) if group in totals else sums
-    columns, at, answer, labels_of = (*by, *COLUMNS), by.index("day") if "day" in by else None, [], list(groups)
+    columns, at, labels_of = (*by, *COLUMNS), by.index("day") if "day" in by else None, list(groups)
+    answer: list[Row] = []
     for day_text, totals in sorted(days.items(), key=lambda pair: pair[0] or ""):
         for group, (nano, estimated, *counts) in totals.items():
             labels = labels_of[group]
