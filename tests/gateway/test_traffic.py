@@ -99,6 +99,26 @@ def test_a_stop_names_what_the_person_set(variables, config, named, shell):
     assert named in ask(client).json()["error"]["message"]
 
 
+def test_litellm_gets_a_stop_with_a_status_that_it_knows(shell):
+    _, client = shell.open("--usd", "0")
+
+    response = client.post("/v1/messages", json=params(), headers={"user-agent": "litellm/1.81.10"})
+
+    assert (response.status_code, "Raise --usd" in response.text) == (400, True)
+
+
+@pytest.mark.parametrize("version", ["", "/v1"])
+def test_a_client_that_expects_the_version_in_the_address_is_metered(version, shell):
+    api = shell.serve()
+    shell.env["ANTHROPIC_BASE_URL"] += version
+    process, client = shell.open()
+
+    client.post("/messages", json=params()).raise_for_status()
+
+    finish(process)
+    assert shell.recorded()["usd"] == pytest.approx(api.usd)
+
+
 def test_a_stream_that_reaches_the_cap_ends_with_an_error_event(shell):
     api = shell.serve(Reply(output_tokens=100_000, tokens_per_second=10_000))
     process, client = shell.open("--usd", "0.25")

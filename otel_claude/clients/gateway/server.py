@@ -182,6 +182,8 @@ class Exchange:
     async def _refuse(self, stop: LimitExceeded) -> web.StreamResponse:
         text, seconds = self._gateway.refused(stop), seconds_to_retry(stop)
         status = 402 if seconds is None else 429
+        if status == 402 and self._incoming.headers.get("user-agent", "").startswith("litellm/"):
+            status = 400  # it takes a 402 for a lost connection, which its callers retry
         if self._outgoing is None:
             retry = {"x-should-retry": "false"} if seconds is None else {"retry-after": str(seconds)}
             return _error(status, text, retry)

@@ -86,8 +86,8 @@ class Upstream:
     def url(self, path: str, headers: Mapping[str, str]) -> str:
         """`path` begins with a slash, and has the query."""
         address = self.given or self.api.address
-        if address == ANTHROPIC_API and path.partition("?")[0] == "/messages":  # the AI SDK takes /v1 for given
-            return f"{address}/v1{path}"
+        if path.startswith("/messages") and not address.endswith("/v1"):  # DSPy and the AI SDK expect it in the address
+            path = f"/v1{path}"
         if self.given or "{" not in address:
             return address + path
         if self.api.name == "foundry":
