@@ -53,6 +53,7 @@ INTEGRATIONS = (
     Integration("smolagents", "smolagents", ".frameworks.smolagents:attach"),
     Integration("mcp", "mcp", ".frameworks.mcp:attach"),
     Integration("unseen_calls", "dspy.clients.engines.lm15_engine", ".clients.unseen:watch_dspy"),
+    Integration("unseen_calls", "litellm.messages.dispatch", ".clients.unseen:watch_litellm"),
     Integration("unseen_calls", "requests", ".clients.unseen:watch_requests"),
     Integration("unseen_calls", "aiohttp", ".clients.unseen:watch_aiohttp"),
     Integration("unseen_calls", "urllib.request", ".clients.unseen:watch_urllib"),

@@ -33,6 +33,7 @@ _PACKAGES = {"pydantic_ai": "pydantic-ai-slim", "strands": "strands-agents"}
 _NO_HOOKS = {
     "agno": "httpx",
     "boto3": "botocore",
+    "dspy": "httpx",
     "google-adk": "httpx",
     "instructor": "httpx",
     "langchain-anthropic": "anthropic",
@@ -54,7 +55,6 @@ _CALLS_THROUGH = {
     "strands": ("anthropic", "httpx", "botocore"),
 }
 """An adapter meters nothing itself."""
-_DSPY_ENGINE = "dspy/clients/engines/lm15_engine.py"
 
 
 class Verdict(Struct, frozen=True):
@@ -144,13 +144,14 @@ def _problem(one: Integration) -> str | None:
 
 
 def _without_hooks() -> Iterator[Verdict]:
-    from importlib.metadata import distribution
-
-    for package, integration in (_NO_HOOKS | {"dspy": "httpx"}).items():
+    for package, integration in _NO_HOOKS.items():
         if (version := _version(package)) is None:
             continue
-        if package == "dspy" and Path(str(distribution("dspy").locate_file(_DSPY_ENGINE))).exists():
+        if package == "dspy" and _has_file(package, "dspy/clients/engines/lm15_engine.py"):
             yield Verdict(package, version, UNSEEN, None, "its own HTTP client passes every cap")
+        elif package == "litellm" and _has_file(package, "litellm/rust_bridge/messages"):
+            detail = "except litellm.anthropic.messages, whose native client passes every cap"
+            yield Verdict(package, version, COVERED, integration, detail)
         elif package in _NO_ADAPTER:
             yield Verdict(package, version, CALLS_ONLY, integration, "its tools are known only from the traffic")
         else:
@@ -169,6 +170,12 @@ def _with_clients(verdict: Verdict, hooked: Sequence[Verdict]) -> Verdict:
             if client.status == status and (client.integration in clients or client.package in clients):
                 return replace(verdict, status=status, detail=f"it can call Claude through {client.package}")
     return verdict
+
+
+def _has_file(package: str, path: str) -> bool:
+    from importlib.metadata import distribution
+
+    return Path(str(distribution(package).locate_file(path))).exists()
 
 
 def _version(package: str) -> str | None:

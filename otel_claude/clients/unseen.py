@@ -42,6 +42,14 @@ def watch_dspy() -> None:
     _watch("DSPy's own client", "dspy.clients.engines.lm15_engine", "_Routing._target", ("request",), model_of)
 
 
+def watch_litellm() -> None:
+    def model_of(hook: object, call: Any, *_: object) -> object:
+        return call.resolved["model"]
+
+    for name in ("native_call_hook", "native_acall_hook"):
+        _watch("LiteLLM's native client for Messages", "litellm.messages.dispatch", name, ("hook", "call"), model_of)
+
+
 def watch_requests() -> None:
     def model_of(request: Any, **_: object) -> object:
         return _model(request.url, request.body) if request.method == "POST" else None
@@ -96,7 +104,7 @@ def _watch(
     client: str, module: str, path: str, parameters: tuple[str, ...], model_of: ModelOf, left_out: str | None = None
 ) -> None:
     """`left_out` is the integration that covers this client, which is then watched only while that is off."""
-    cure = _NO_HOOK if left_out is None else f"Add {left_out!r} to instrument(integrations=)."
+    cure = _NO_HOOK if left_out is None else f"Do not leave {left_out!r} out of instrument(integrations=)."
 
     @contained
     def look(args: Args, kwargs: Kwargs) -> None:

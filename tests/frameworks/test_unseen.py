@@ -35,6 +35,20 @@ def test_dspys_own_client(seen, serve, warnings, monkeypatch, tmp_path):
     assert (api.request_count, seen.cost()) == (2, 0)
 
 
+def test_litellms_native_client_for_messages(seen, serve, warnings):
+    require("litellm")
+    import litellm
+
+    seen.instrument(limits=Limits(usd=1))
+    api, url = serve("Hello.")
+
+    asyncio.run(litellm.anthropic.messages.acreate(100, user(), f"anthropic/{MODEL}", api_base=url, api_key="fake"))
+
+    (warning,) = warnings()
+    assert "LiteLLM's native client" in warning
+    assert (api.request_count, seen.cost()) == (1, 0)
+
+
 def test_litellm_is_seen_over_aiohttp_except_by_its_provider_of_that_name(seen, serve, warnings):
     require("litellm")
     import litellm
