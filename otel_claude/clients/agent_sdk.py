@@ -26,8 +26,9 @@ import wrapt
 from msgspec.structs import replace
 
 from .. import hooks
-from ..context import origin, tracing
+from ..context import origin
 from ..context.block import Run
+from ..context.scope import attach_span, current_span
 from ..engine import conversations, tools
 from ..engine.attempt import Attempt
 from ..engine.failing import FAULT, must_refuse
@@ -220,7 +221,7 @@ class Session(Gateway):
             yield
             return
         call, context = found
-        tracing.attach(context.run(tracing.current_span))  # this task has the span from when the CLI was started
+        attach_span(context.run(current_span))  # this task has the span from when the CLI was started
         scope = claude_code.enter_call(call, time.time_ns())
         _served_span.set(call.observed.span)
         try:

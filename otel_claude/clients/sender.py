@@ -13,7 +13,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..context import nesting, origin, tracing
+from ..context import nesting, origin
+from ..context.scope import attach_span, detach_span
 from ..engine.attempt import Attempt, State
 from ..engine.failing import FAULT, must_refuse
 from ..engine.inputs import Delivery, Endpoint, Origin
@@ -43,7 +44,9 @@ def begin_turn(
     try:
         place = place or origin()
         turn = Turn.begin(setup, endpoint(), place, body, tail or read_tail(body.get("messages") or ()), at)
-        nesting.place(turn, bool(body.get("tools") or turn.thread))
+        has_tools = bool(body.get("tools") or turn.thread)
+        if has_tools or nesting.places.get():
+            nesting.place(turn, has_tools)
         return turn
     except Exception as error:
         if must_refuse("Beginning a turn", error, setup, None if place is None else [place.run] if place.run else []):
@@ -61,11 +64,11 @@ class InTurn:
 
     def __enter__(self) -> None:
         if (parent := self.turn.observed.around_turn) is not None:
-            self._token = tracing.attach(parent)
+            self._token = attach_span(parent)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._token is not None:
-            tracing.detach(self._token)
+            detach_span(self._token)
         self.turn.release(None if error is None else error_type(error))
 
 
@@ -189,7 +192,7 @@ class _Sending:
     def __init__(self, attempt: Attempt, sender: Sender) -> None:
         attempt.send(sender.change)
         span = attempt.turn.observed.around_attempt
-        self._tokens = is_sending.set((sender, attempt)), None if span is None else tracing.attach(span)
+        self._tokens = is_sending.set((sender, attempt)), None if span is None else attach_span(span)
 
     def __enter__(self) -> None:
         pass
@@ -197,7 +200,7 @@ class _Sending:
     def __exit__(self, *_: object) -> None:
         is_sending.reset(self._tokens[0])
         if self._tokens[1] is not None:
-            tracing.detach(self._tokens[1])
+            detach_span(self._tokens[1])
 
 
 async def _admit(attempt: Attempt) -> float | None:

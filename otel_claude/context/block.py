@@ -24,8 +24,18 @@ from ..pricing import NANO
 from ..runs.limits import Limits, checked_limits
 from ..runs.state import RunState
 from ..runs.tracker import tracker
-from . import tracing
-from .scope import Binding, Scope, current_binding, current_caller, is_left_behind, running_scopes, step_back
+from .scope import (
+    Binding,
+    Scope,
+    attach_span,
+    current_binding,
+    current_caller,
+    current_span,
+    detach_span,
+    is_left_behind,
+    running_scopes,
+    step_back,
+)
 
 F = TypeVar("F")
 Function = Callable[..., Any]
@@ -128,10 +138,10 @@ class Run:
         outer = self._choose_parent(found)
         outer_span = outer.span if outer else None
         # A run that is no child of the one that it found does not belong in that one's trace either.
-        is_apart = found is not None and found.scope is not outer and tracing.current_span() is found.scope.span
-        token = tracing.attach(outer_span) if is_apart else None
+        is_apart = found is not None and found.scope is not outer and current_span() is found.scope.span
+        token = attach_span(outer_span) if is_apart else None
         runs.open_block(state, outer.run if outer else None, outer_span)
-        tracing.detach(token)
+        detach_span(token)
         self._scope = Scope(state, state.observed.span, outer, outer.call if outer else None)
         self._scope.enter(generator)
         return self

@@ -16,13 +16,14 @@ from ..engine.setup import installed
 from ..faults import contained
 from ..hooks import Args, Function, Hook, Kwargs
 from ..ledger.holds import Hold
-from . import tracing
 from .scope import (
     Binding,
     NewJob,
     Tenure,
+    attach_span,
     binding,
     current_binding,
+    detach_span,
     handed_on,
     in_generators,
     lent,
@@ -152,11 +153,11 @@ def _back_in(here: Binding) -> Iterator[None]:
         return
     if here.tenure is Tenure.ENTERED:
         here = here._replace(tenure=Tenure.GIVEN)
-    token, traced = binding.set(here), tracing.attach(here.scope.span)
+    token, traced = binding.set(here), attach_span(here.scope.span)
     try:
         yield
     finally:
-        tracing.detach(traced)
+        detach_span(traced)
         binding.reset(token)
 
 

@@ -31,13 +31,11 @@ class Place(NamedTuple):
     stack: list[int]
 
 
-_places: ContextVar[tuple[Place, ...]] = ContextVar("otel_claude.places", default=())
+places: ContextVar[tuple[Place, ...]] = ContextVar("otel_claude.places", default=())
 
 
 def place(turn: Turn, has_tools: bool) -> None:
-    before, loop, caller = _places.get(), turn.loop, turn.origin.caller
-    if not before and not has_tools:
-        return
+    before, loop, caller = places.get(), turn.loop, turn.origin.caller
     stack, around = _stack(), []
     for other in before:
         round = waiting.last_round if (waiting := other.loop()) else None
@@ -50,7 +48,7 @@ def place(turn: Turn, has_tools: bool) -> None:
     if has_tools:
         task = asyncio.current_task() if turn.origin.event_loop is not None else None
         around.append(Place(weakref.ref(loop), caller, weakref.ref(task) if task else None, stack))
-    _places.set(tuple(around[-_MOST_WAITING:]))
+    places.set(tuple(around[-_MOST_WAITING:]))
 
 
 def _is_alive(other: Place) -> bool:

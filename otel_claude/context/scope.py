@@ -17,16 +17,17 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar, Token
 from enum import Enum, auto
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
+from opentelemetry import context, trace
 
 from .. import forks
 from ..engine.inputs import Origin, Step
+from ..faults import contained
 from ..ledger.holds import Hold, open_holds
 from ..runs.state import Caller, RunState, ToolCall
 from ..runs.tracker import tracker
-from . import tracing
 
 _MOST_OPEN_STREAMS = 16
 _MANAGER_ENTERS = (
@@ -57,7 +58,7 @@ class Scope(Struct, eq=False):
     _tokens: tuple[Token[Binding | None], object] | None = None
 
     def enter(self, generator: FrameType | None = None) -> None:
-        self.generation, self.ambient_span, displaced = tracker.generation, tracing.current_span(), binding.get()
+        self.generation, self.ambient_span, displaced = tracker.generation, current_span(), binding.get()
         if generator is not None:
             self.generator, self._frame = generator.f_code, generator
             self.is_managers = any(frame.f_code in _MANAGER_ENTERS for frame in _stack(generator))
@@ -65,7 +66,7 @@ class Scope(Struct, eq=False):
         while generator is None and displaced is not None and not displaced.scope.is_open:
             displaced = displaced.displaced  # or jobs that each start the next would keep them all alive
         token = binding.set(Binding(self, current_caller(), Tenure.ENTERED, displaced, self.ambient_span))
-        self._tokens = token, None if self.span is None else tracing.attach(self.span)
+        self._tokens = token, None if self.span is None else attach_span(self.span)
 
     def leave(self) -> None:
         self.is_open, frame, tokens, self._frame, self._tokens = False, self._frame, self._tokens, None, None
@@ -81,7 +82,7 @@ class Scope(Struct, eq=False):
                 binding.reset(tokens[0])
             except ValueError:  # left in another context than it was entered in
                 return
-            tracing.detach(tokens[1])
+            detach_span(tokens[1])
 
     def is_within(self, other: Scope) -> bool:
         scope: Scope | None = self
@@ -177,17 +178,17 @@ def lent(scope: Scope | None) -> Binding | None:
 
 def step_into(scope: Scope) -> Binding:
     """For a scope that was entered in another context, or has been displaced in this one."""
-    before, ambient = binding.get(), tracing.current_span()
+    before, ambient = binding.get(), current_span()
     binding.set(here := Binding(scope, current_caller(), Tenure.ENTERED, before, ambient))
     if scope.span is not None and (ambient is scope.ambient_span or (before and ambient is before.scope.span)):
-        tracing.attach(scope.span)
+        attach_span(scope.span)
     return here
 
 
 def step_back(here: Binding) -> Binding | None:
     binding.set(here.displaced)
-    if here.scope.span is not None and tracing.current_span() is here.scope.span:
-        tracing.attach(here.displaced_span)
+    if here.scope.span is not None and current_span() is here.scope.span:
+        attach_span(here.displaced_span)
     return here.displaced
 
 
@@ -212,6 +213,26 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+# OpenTelemetry's current span is kept in step with the scope. A fault here costs a span its parent, and no more.
+
+
+@contained
+def current_span() -> object:
+    return trace.get_current_span()
+
+
+@contained
+def attach_span(span: Any) -> object:
+    """Returns the token for `detach_span`."""
+    return context.attach(trace.set_span_in_context(span or trace.INVALID_SPAN))
+
+
+@contained
+def detach_span(token: Any) -> None:
+    if token is not None:
+        context.detach(token)
 
 
 # Python uses the IDs of threads and tasks again, so they get numbers of ours.

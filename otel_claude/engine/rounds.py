@@ -321,7 +321,7 @@ def _take_result(turn: Turn, call: ToolCall, block: Json, timing: str, ended: li
     """The call is added to `ended`, unless it is still running or has been counted."""
     result, asked = read_result(block, call.name, turn.setup.is_failure), call.round
     if call.raised and result.status is not Status.FLAGGED:
-        result = replace(result, status=Status.UNFLAGGED)
+        result = replace(result, status=Status.UNFLAGGED, failed=True)
     with tracker.lock:
         running = asked.loop.run.links.running
         if result.status is Status.RUNNING:

@@ -85,16 +85,13 @@ class Status(Enum):
 
 class Result(Struct, frozen=True, gc=False):
     status: Status
+    failed: bool
     digest: int
     size: int
     """Bytes of text."""
     text: str = ""
     attached: int = 0
     """A digest of the parts that are not text."""
-
-    @property
-    def failed(self) -> bool:
-        return self.status is not Status.OK and self.status is not Status.RUNNING
 
 
 def read_result(block: Any, tool: str = "", is_failure: FailureTest | None = None) -> Result:
@@ -111,7 +108,8 @@ def read_result(block: Any, tool: str = "", is_failure: FailureTest | None = Non
     else:
         text = "" if content is None else encode(content).decode()
     status = _status(block, text, tool, is_failure)
-    return Result(status, hash((text, attached)), utf8_size(text) + quoted, text, attached)
+    failed = status is not Status.OK and status is not Status.RUNNING
+    return Result(status, failed, hash((text, attached)), utf8_size(text) + quoted, text, attached)
 
 
 def _status(block: Any, text: str, tool: str, is_failure: FailureTest | None) -> Status:

@@ -14,7 +14,6 @@ from ...context import origin
 from ...engine.batches import BatchHold, ResultsWatch, hold_batch
 from ...engine.setup import installed
 from ...faults import contained
-from ...integrations import is_on
 from ...ledger.labels import PROVIDER
 from ...offload import finished, in_background
 from ..errors import is_gateways_timeout, may_be_billed
@@ -71,7 +70,7 @@ async def async_attempt(send: Callable[[], Awaitable[Exchange]], client: Any, op
 
 def _holder(client: Any, options: Any) -> Callable[[], BatchHold | None] | None:
     setup = installed.active
-    if setup is None or setup.accounts is None or not is_on("anthropic"):
+    if setup is None or setup.accounts is None:
         return None
     if options.method.lower() != "post" or not _CREATION.search(str(options.url)):
         return None

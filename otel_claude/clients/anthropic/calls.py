@@ -16,7 +16,6 @@ from ...engine.turn import Turn
 from ...faults import contained
 from ...formats.encoding import Json
 from ...hooks import Args, Function, Kwargs
-from ...integrations import is_on
 from ...observers import spans
 from ...stop import LimitExceeded
 from .. import responses
@@ -136,8 +135,6 @@ class SdkSender(Sender):
 
 
 def _begin(client: Any, options: Any) -> SdkCall | None:
-    if not is_on("anthropic"):
-        return None
     if not is_messages(options):
         warn_of_server_spending(options)
         return None
