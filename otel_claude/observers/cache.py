@@ -153,8 +153,8 @@ class PromptCache:
         before: PastTurn | None,
         bands: Bands,
         is_plain: bool,
-    ) -> Finding | None:
-        """Returns a miss, or a prompt that should be cached. `is_plain` says that `bands` are of one pass over it."""
+    ) -> list[Finding]:
+        """Finds a miss, and a prompt that should be cached. `is_plain` says that `bands` are of one pass over it."""
         prompt, context, marks = attempt.prompt, reply.context, _marks_of(attempt.request, attempt.prompt, reply)
         turn = PastTurn(prompt, makeup, written, attempt.model, reply.fast, attempt.sent_at / 1e9, marks, before)
         if attempt.request.thread:
@@ -171,15 +171,16 @@ class PromptCache:
                 before.before = None
             self._turns[turn] = turn
             self._turns.by_mark.update(dict.fromkeys(marks, turn))
-            finding = None
+            miss = None
             if before is None and turn.cached and len(attempt.bills) == 1:
                 names = attempt.run.names  # each tenant may rightly have a system prompt of its own
-                finding = self._miss_between_runs((names.agent, names.tenant, account), turn, bands)
+                miss = self._miss_between_runs((names.agent, names.tenant, account), turn, bands)
             elif before is not None and is_plain and not attempt.is_wrap_up:  # a wrap-up's changes are ours
-                finding = _miss(before, turn, bands, reply.cache_miss_reason)
-            if turn.uncached:
-                return self._saving(turn, before, bands) if finding is None else finding
-            return finding
+                miss = _miss(before, turn, bands, reply.cache_miss_reason)
+            found = [miss] if miss else []
+            if turn.uncached and (saving := self._saving(turn, before, bands)):
+                found.append(saving)
+            return found
 
     def _swap_latest(self, key: Hashable, turn: PastTurn) -> PastTurn | None:
         last = self._turns.get(key)

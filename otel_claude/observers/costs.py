@@ -16,7 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from .. import forks
-from ..engine.reports import NO_NAMES, AttemptReport, ChargeReport, ObservedRun
+from ..engine.reports import NO_NAMES, AttemptReport, ChargeReport, Names, ObservedRun
 from ..formats.encoding import as_dict, as_text, encode
 from ..formats.prompt import (
     ASSISTANT,
@@ -89,18 +89,16 @@ class Costs:
 
     def attempt_ended(self, attempt: AttemptReport) -> None:
         run, prompt, reply = attempt.run, attempt.prompt, attempt.reply
-        if attempt.is_first:
-            with _lock:
-                for one in (run, *run.outer):
-                    one.turns += 1
         if reply is None:
+            _add_to_runs(run, {}, attempt.is_first)
             return
         bill, found = attempt.bills[-1], list[Finding]()
         split = _split_lone_bill(attempt, reply) or self._split(attempt, reply, found)
         if (rest := bill.nano - sum(split.by_source.values())) >= 1:
             split.by_source[OTHER] = split.by_source.get(OTHER, 0) + rest
         attempt.turn.splits += (split,)
-        self._count(run, split.by_source, prompt.head.toolset.names)
+        _add_to_runs(run, split.by_source, attempt.is_first)
+        self._count(run.names, split.by_source, prompt.head.toolset.names)
         defined = prompt.head.toolset.size // LIKELY_BYTES
         if defined >= _HEAVY_TOOLS_TOKENS and reply.context and defined > _HEAVY_TOOLS_SHARE * reply.context.prompt:
             found.append(Finding("heavy_tool_definitions", usd=split.by_source.get(TOOL_DEFINITIONS, 0) / NANO))
@@ -108,7 +106,9 @@ class Costs:
             self._findings.note(run, found, attempt.turn)
 
     def charged(self, charge: ChargeReport) -> None:
-        self._count(charge.totals.run if charge.totals else None, {FEES: charge.nano}, frozenset())
+        if charge.totals is not None:
+            _add_to_runs(charge.totals.run, {FEES: charge.nano}, False)
+        self._count(charge.totals.run.names if charge.totals else NO_NAMES, {FEES: charge.nano}, frozenset())
 
     def _split(self, attempt: AttemptReport, reply: Reply, found: list[Finding]) -> Split:
         """What is learned on the way is added to `found`."""
@@ -128,25 +128,21 @@ class Costs:
 
         if reply.usages[-1].prompt:  # counts that are our own estimates have nothing to teach the next turn
             is_plain = is_one_pass and passes[0] is lines[0]
-            if finding := self._cache.add(attempt, reply, makeup, written, before, bands, is_plain):
-                found.append(finding)
-            if finding and finding.cause:
-                self._meter.add(
-                    [(table.CACHE_MISS_COST, finding.usd, (run.names.agent or table.UNNAMED, finding.cause))]
-                )
+            found += self._cache.add(attempt, reply, makeup, written, before, bands, is_plain)
+        for finding in found:
+            if finding.cause is not None:
+                labels = run.names.agent or table.UNNAMED, finding.cause
+                self._meter.add([(table.CACHE_MISS_COST, finding.usd, labels)])
         for at in makeup.large_results:
             tool, start = makeup.sources[at].removeprefix(TOOL_PREFIX), sum(makeup.tokens[:at])
             if ("large_result", tool, None) in run.findings:
                 nano = sum(Bands(line).cost(start, start + makeup.tokens[at]) for line in passes)
                 found.append(Finding("large_result", tool, usd=nano / NANO))
 
-        split = Split(defaultdict(float), defaultdict(float), makeup.by_source)
-        for line in lines:
-            _add_line(split, line, bands if line is passes[0] else Bands(line), reply, makeup, written)
-        return split
+        return _split_bill(lines, reply, makeup, written)
 
-    def _count(self, run: ObservedRun | None, by_source: Mapping[str, float], declared: frozenset[str]) -> None:
-        agent = (run.names if run else NO_NAMES).agent or table.UNNAMED
+    def _count(self, names: Names, by_source: Mapping[str, float], declared: frozenset[str]) -> None:
+        agent = names.agent or table.UNNAMED
         points: Points = []
         for source, nano in by_source.items():
             tool = source[len(TOOL_PREFIX) :] if source.startswith(TOOL_PREFIX) else ""
@@ -156,11 +152,18 @@ class Costs:
             if nano > 0:
                 points.append((table.COST_BY_SOURCE, nano / NANO, (agent, source, tool)))
         self._meter.add(points)
-        with _lock:
-            for one in (run, *run.outer) if run else ():
-                for source, nano in by_source.items():
-                    if source in one.costs or len(one.costs) < _MOST_SOURCES:  # a model can make up any names
-                        one.costs[source] = one.costs.get(source, 0) + nano
+
+
+def _add_to_runs(run: ObservedRun, by_source: Mapping[str, float], is_new_turn: bool) -> None:
+    with _lock:
+        for one in (run, *run.outer):
+            one.turns += is_new_turn
+            costs = one.costs
+            for source, nano in by_source.items():
+                if source in costs:
+                    costs[source] += nano
+                elif len(costs) < _MOST_SOURCES:  # a model can make up any number of names
+                    costs[source] = nano
 
 
 # From tokens to dollars
@@ -186,23 +189,31 @@ def _split_lone_bill(attempt: AttemptReport, reply: Reply) -> Split | None:
     return Split(by_source, {ASSISTANT: output}, tokens)
 
 
-def _add_line(split: Any, line: Line, bands: Bands, reply: Reply, makeup: Makeup, written: dict[str, float]) -> None:
+def _split_bill(lines: Sequence[Line], reply: Reply, makeup: Makeup, written: Mapping[str, float]) -> Split:
     """`written` is the reply's tokens by source."""
-    costs, usage = split.by_source, line.usage
-    output = usage.output * bands.rates.output * line.surcharge
-    if line.fees:
-        costs[FEES] += line.fees
-    if usage.kind not in _OWN_PASSES:
-        source = tool_source("advisor") if usage.kind == "advisor_message" else OTHER
-        costs[source] += line.nano - line.fees
-        split.for_output[source] += output
-        return
-    if all_written := sum(written.values()):
-        for source, tokens in written.items():
-            costs[source] += output * tokens / all_written
-            split.for_output[source] += output * tokens / all_written
-    if usage.prompt < makeup.total:  # a fallback model counts the same prompt in its own way
-        rate = bands.cost(0, usage.prompt) / makeup.total
+    costs: Sums = defaultdict(float)
+    for_output: Sums = defaultdict(float)
+    for line in lines:
+        usage, bands = line.usage, Bands(line)
+        output = usage.output * bands.rates.output * line.surcharge
+        if line.fees:
+            costs[FEES] += line.fees
+        if usage.kind not in _OWN_PASSES:
+            source = tool_source("advisor") if usage.kind == "advisor_message" else OTHER
+            costs[source] += line.nano - line.fees
+            for_output[source] += output
+            continue
+        if all_written := sum(written.values()):
+            for source, tokens in written.items():
+                costs[source] += output * tokens / all_written
+                for_output[source] += output * tokens / all_written
+        _add_prompt(costs, usage.prompt, bands, reply, makeup)
+    return Split(costs, for_output, makeup.by_source)
+
+
+def _add_prompt(costs: Sums, counted: int, bands: Bands, reply: Reply, makeup: Makeup) -> None:
+    if counted < makeup.total:  # a fallback model counts the same prompt in its own way
+        rate = bands.cost(0, counted) / makeup.total
         for source, tokens in makeup.by_source.items():
             costs[source] += tokens * rate
         return
@@ -213,10 +224,10 @@ def _add_line(split: Any, line: Line, bands: Bands, reply: Reply, makeup: Makeup
             if (within := tokens - cheaper.get(source, 0)) > _NEXT_TO_NOTHING:
                 costs[source] += within * rate
         cheaper = up_to_end
-    if usage.prompt > makeup.total:  # what tools on the server found, and the passes that they caused
+    if counted > makeup.total:  # what tools on the server found, and the passes that they caused
         sources = [tool_source(use.name) for use in reply.uses if use.on_server] or [OTHER]
         for source in sources:
-            costs[source] += bands.cost(makeup.total, usage.prompt) / len(sources)
+            costs[source] += bands.cost(makeup.total, counted) / len(sources)
 
 
 def _first_tokens(makeup: Makeup, count: float) -> Mapping[str, float]:
@@ -281,8 +292,7 @@ def _grown_makeup(prompt: Prompt, messages: list[Any], total: float, before: Pas
     earlier, pieces = before.makeup, before.makeup.tokens[len(_HEAD) :]
     head = list(earlier.tokens[: len(_HEAD)])
     spare = total - (earlier.total - sum(head))
-    known: dict[int, float] = {}
-    """By digest, the tokens of blocks that have only moved: a trimmed or edited history keeps most."""
+    known: dict[int, float] = {}  # the tokens of blocks that have only moved, since an edited history keeps most
     if prompt.is_partial:  # the server puts the last reply before what the request shows
         echo = [Block(source, 0, -at, 0, 0) for at, source in enumerate(before.written)]
         known = {block.digest: before.written[block.source] for block in echo}

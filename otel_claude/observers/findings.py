@@ -233,7 +233,9 @@ def _lost_in_series(intervals: list[tuple[int, int]]) -> float:
 
 
 def _in_streaks(streaking: Streaking) -> list[Finding]:
-    streaks, limits, found = streaking.streaks, streaking.limits, []
+    streaks, limits, found = streaking.streaks, streaking.limits, list[Finding]()
+    if not (streaks.stalled or streaks.failed or streaks.seems_failed):
+        return found
     for code, streak, usual, limit in (
         ("stalling", streaks.stalled, _STALLING_ROUNDS, limits.stalled_rounds),
         ("failing", streaks.failed, _FAILING_ROUNDS, limits.failed_rounds),
