@@ -52,7 +52,7 @@ STEPS = [
     "engine.conversations:follow",
     "engine.rounds:ask",
     "engine.runs:after_turn",
-    "context.tracing:context",
+    "context.scope:context",
     "observers:get_tracer_provider",
 ]
 
