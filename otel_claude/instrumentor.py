@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from . import background, housekeeping
 from . import integrations as libraries
+from .enclosing import Enclosing, record_name, store_name
 from .engine import runs
 from .engine.conversations import index
 from .engine.setup import Setup, installed
@@ -143,12 +144,16 @@ def _build(settings: Settings) -> Setup:
     ledger = (housekeeping.ledgers.get(settings.store) or Ledger(settings.store)) if settings.store else None
     if ledger is not None and settings.store not in housekeeping.ledgers:
         ledger.connect()
-    record = None if settings.record is None else Record(RecordFile(settings.record))
+    enclosing, record = Enclosing.read(), None
+    if settings.record is not None and not (enclosing.record and enclosing.record == record_name(settings.record)):
+        record = Record(RecordFile(settings.record))
     tracer, meter = housekeeping.backends.configure(settings)
     accounts = None
     if ledger is not None:
         strict = settings.on_store_error == "refuse"
         accounts = Accounts(settings.budgets, ledger, strict, settings.on_budget_warning, settings.webhook)
+        if store_name(settings.store) == enclosing.store:
+            accounts.share_with(enclosing.server, enclosing.accounts)
         ledger.keep_zones([*settings.timezones, *(budget.timezone for budget in settings.budgets)])
         housekeeping.ledgers[settings.store] = ledger
     observers = Observers(Spans(tracer, settings.tool_spans), meter, record)

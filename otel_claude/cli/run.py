@@ -18,13 +18,16 @@ from typing import Annotated, Any
 
 import typer
 
-from ..clients.gateway import Gateway, claude_code, is_capped, seconds_to_retry
+from ..clients.gateway import HOST, Gateway, claude_code, is_capped, seconds_to_retry
 from ..clients.gateway.claude_code import Launch
 from ..clients.gateway.upstreams import Unroutable
-from ..context import block
+from ..context import block, origin
+from ..enclosing import Enclosing, record_name, store_name
 from ..instrumentor import install
+from ..ledger.budgets import stored_key
 from ..ledger.stores.base import StoreError
 from ..runs.limits import Limits
+from ..settings import Settings
 from ..stop import LimitExceeded
 from .store import ConfigOption, StoreOption, read_settings
 from .terminal import counted, dollars, escaped, fail, warn
@@ -65,7 +68,7 @@ def run(
         fail(str(error), CANNOT_START)
     logging.getLogger().addHandler(held_back := _HeldBack())
     with this_run:
-        program = Program({"limits.usd": "--usd"} | settings.places)
+        program = Program(settings)
         status = program.run(command)
     held_back.show()
     is_stopped = program.stop is not None or (this_run.stopped_by is not None and not program.was_asked_to_wait)
@@ -75,10 +78,10 @@ def run(
 
 
 class Program(Gateway):
-    def __init__(self, places: Mapping[str, str]) -> None:
-        """`places` says where each setting was given."""
+    def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self._places, self._context, self._sub_agents = places, copy_context(), claude_code.SubAgents()
+        self._settings, self._places = settings, {"limits.usd": "--usd"} | settings.places
+        self._context, self._sub_agents = copy_context(), claude_code.SubAgents()
         self._process: subprocess.Popen[bytes] | None = None
         self._refusals = 0
         self.stop: str | None = None
@@ -89,6 +92,7 @@ class Program(Gateway):
 
     def run(self, command: list[str]) -> int:
         launch = self._route(command)
+        launch.variables.update(self._introduction())
         try:
             status = self._wait_for(launch)
         finally:
@@ -148,6 +152,7 @@ class Program(Gateway):
         except Unroutable as error:
             if is_capped():
                 fail(f"the command cannot be capped: {error}.", CANNOT_START)
+            self.close()
             launch = Launch(command, {})
         if not is_capped():
             warn(f"calls may go uncounted: {obstacle}.")
@@ -155,6 +160,15 @@ class Program(Gateway):
         # Most commands never start Claude Code. If this one does, it comes to the gateway after all, to be refused.
         self.obstacle = f"a Claude Code that this command starts cannot be capped, as {obstacle}"
         return Launch(command, launch.variables | {"CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1"})
+
+    def _introduction(self) -> dict[str, str]:
+        """For a command that is instrumented too."""
+        settings, this_run = self._settings, origin().run
+        if this_run is None or not self.is_open or not (settings.store or settings.record):
+            return {}
+        accounts = frozenset((budget.name, stored_key(budget.key(this_run.keys))) for budget in settings.budgets)
+        record = "" if settings.record is None else record_name(settings.record)
+        return Enclosing((HOST, self.port), store_name(settings.store), accounts, record).as_variable()
 
     def _wait_for(self, launch: Launch) -> int:
         early: list[int] = []

@@ -68,8 +68,10 @@ def admission(turn: Turn, model: str, need: Need, least: Amounts, delivery: Deli
     if not caps and setup.accounts is None:
         return None
     patience = stops.seconds_left(turn, min(setup.max_wait, delivery.timeout or setup.max_wait))
-    keys = run.keys
-    if setup.accounts is not None:
+    keys, accounts = run.keys, setup.accounts
+    if accounts is not None:
+        if accounts.gateway is not None and accounts.gateway == turn.endpoint.server():
+            accounts = accounts.behind_gateway
         keys = keys | {PROVIDER: turn.endpoint.billed_by()}
     applicant = Applicant(caps, keys, model, run, patience, origin.open_streams, origin.event_loop, delivery.is_async)
-    return Admission(applicant, need, setup.accounts)
+    return Admission(applicant, need, accounts)

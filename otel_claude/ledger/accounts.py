@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import heapq
 import logging
 import time
@@ -50,11 +51,20 @@ class Accounts:
         self.ledger = ledger
         self.strict = strict
         """Whether calls are refused while the store is down."""
+        self.gateway: tuple[str, int] | None = None
+        """One that charges this store for the calls that pass through it."""
+        self.is_behind_gateway = False
+        self._gateways_accounts: frozenset[tuple[str, str]] = frozenset()
         self._pairs = [(budget, unit) for budget in budgets for unit in budget.units]
         self._windows: dict[tuple[str, int, int], tuple[Window, str]] = {}
         self._gauged: tuple[float, int, list[Balance]] = (0, -1, [])
         notices = Notices(self.budgets, ledger, on_notice, None if webhook is None else Webhook(webhook))
         ledger.on_charged, ledger.on_first_mark = contained(notices.review), contained(notices.send)
+
+    def share_with(self, gateway: tuple[str, int], accounts: frozenset[tuple[str, str]]) -> None:
+        """Set `behind_gateway` to what is left for those calls: pauses, and the accounts that it does not charge."""
+        self.gateway, self.behind_gateway = gateway, copy.copy(self)
+        self.behind_gateway.is_behind_gateway, self.behind_gateway._gateways_accounts = True, accounts
 
     def terms(self, keys: Keys, run: RunState | None) -> Terms:
         """It asks the store only if the call seems paused, to see whether it still is."""
@@ -64,7 +74,10 @@ class Accounts:
         pauses, caps = controls.pauses, []
         assumed = dict(pauses.assumed)
         for budget, unit in self._pairs:
-            if cap := self._cap(budget, unit, budget.key(keys), assumed):
+            key = budget.key(keys)
+            if self.is_behind_gateway and (budget.name, stored_key(key)) in self._gateways_accounts:
+                continue
+            if cap := self._cap(budget, unit, key, assumed):
                 caps.append(cap)
         return Terms(caps, pauses.matching(keys, run), assumed)
 

@@ -204,7 +204,7 @@ class Admission(Struct, eq=False):
         applicant, ledger = self._applicant, self._accounts.ledger if self._accounts else None
         event_loop = applicant.event_loop if applicant.is_async else None
         hold = Hold(applicant.run_caps, caps[len(applicant.run_caps) :], ledger, event_loop)
-        if ledger is not None:
+        if self._accounts is not None and not self._accounts.is_behind_gateway:
             hold.labels = history.members(applicant.keys)
         return hold
 

@@ -67,8 +67,8 @@ class Hold(Struct, eq=False):
     ledger: Ledger | None
     event_loop: object
     """The one that must run for this hold to be settled, if any."""
-    labels: str = ""
-    """Those that history keeps, from `history.members`."""
+    labels: str | None = None
+    """For history, unless a gateway writes that."""
     amounts: Amounts = (0, 0)
     firm: Amounts | None = None
     """`None` unless it grows."""
@@ -198,10 +198,14 @@ class Hold(Struct, eq=False):
         for cap, ceiling in zip_longest(self.budgets, ceilings):
             firm = None if self.firm is None else self.firm[cap.unit]
             claims.append(Claim(cap.account, cap.limit, self.amounts[cap.unit], ceiling, if_lapsed[cap.unit], firm))
+        if self.labels is None:
+            return Lease(self._id, claims)
         return Lease(self._id, claims, history.entry(self.labels, model, used))
 
     @contained
     def _entries(self, paid: history.Paid) -> list[Entry]:
+        if self.labels is None:
+            return []
         return [history.entry(self.labels, model, sums) for model, sums in paid.by_model()]
 
     def _count_on_runs(self, sign: int) -> None:

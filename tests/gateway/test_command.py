@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import otel_claude
+from otel_claude import Budget
 from otel_claude.testing import Reply
 from tests.support import eventually, params
 
@@ -29,10 +30,10 @@ def test_the_command_keeps_its_arguments_streams_and_status(shell):
     assert shell.recorded()["agent"] == "sh"
 
 
-def test_nothing_but_addresses_and_claude_codes_switches_is_added_to_the_environment(shell):
+def test_little_is_added_to_the_environment(shell):
     added = {line.partition("=")[0] for line in shell.run("--", "env").stdout.splitlines()} - shell.env.keys()
 
-    assert added - {"LC_CTYPE"} == {"ANTHROPIC_API_BASE", "no_proxy"}
+    assert added - {"LC_CTYPE"} == {"ANTHROPIC_API_BASE", "no_proxy", "_OTEL_CLAUDE_RUN"}
 
 
 @pytest.mark.parametrize(
@@ -117,3 +118,26 @@ def test_a_call_that_outlives_the_command_is_closed_and_charged(shell):
 
     eventually(lambda: api.in_flight == 0)
     assert shell.recorded()["usd"] > 0.3
+
+
+INSTRUMENTED = """
+import anthropic, json, otel_claude, sys
+budgets = [otel_claude.Budget("default", usd=5), otel_claude.Budget("own", usd=5, per="tenant")]
+otel_claude.instrument(budgets=budgets, record="runs.jsonl")
+with otel_claude.run("inner", tenant="acme"):
+    for url in (None, sys.argv[2]):
+        anthropic.Anthropic(base_url=url).messages.create(**json.loads(sys.argv[1]))
+"""
+
+
+def test_a_command_that_is_instrumented_too_charges_no_call_twice(shell):
+    api, apart = shell.serve(), shell.serve(Reply("Done.", output_tokens=500), variable=None)
+    store = f"sqlite://{shell.home}/ledger.db"
+    shell.env |= {"OTEL_CLAUDE_STORE": store, "OTEL_CLAUDE_BUDGET_USD": "5"}
+
+    done = shell.run("--", sys.executable, "-c", INSTRUMENTED, json.dumps(params()), apart.url)
+
+    assert (done.returncode, shell.recorded()["usd"]) == (0, pytest.approx(api.usd)), done.stderr
+    otel_claude.instrument(store=store, budgets=[Budget("default", usd=5), Budget("own", usd=5, per="tenant")])
+    charged = otel_claude.balance("default").spent, otel_claude.balance("own", "acme").spent
+    assert (*charged, sum(row["usd"] for row in otel_claude.spend())) == pytest.approx([api.usd + apart.usd] * 3)

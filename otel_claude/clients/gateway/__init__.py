@@ -40,6 +40,7 @@ class Gateway:
         self._secret = secrets.token_hex(16)
         self.upstreams: dict[str, Upstream] = {}
         """By the part of the path that follows the secret."""
+        self.port = 0
         self.calls = 0
         """How many requests for a reply have come."""
         self.in_flight: set[asyncio.Task[Any]] = set()
@@ -53,9 +54,9 @@ class Gateway:
     def open(self) -> str:
         """Returns its URL."""
         with _starting:
-            port, self._loop = _start_server()
+            self.port, self._loop = _start_server()
         gateways[self._secret] = self
-        return f"http://{HOST}:{port}/{self._secret}"
+        return f"http://{HOST}:{self.port}/{self._secret}"
 
     def context_for(self, headers: Mapping[str, str], body: bytes) -> Context:
         """Where the request counts as made, which gives it its run and its span. The next two are called in it."""
