@@ -4,9 +4,11 @@ import json
 import re
 
 import pytest
+from typer.main import get_command
 
 import otel_claude
 from otel_claude import Budget, LimitExceeded, Limits, balance
+from otel_claude.cli import app
 from otel_claude.settings import checked_settings
 from otel_claude.testing import Call, FakeClaude
 from tests.ledger.support import command, invoke
@@ -142,3 +144,14 @@ def test_commands_find_the_store_in_the_file(config, tmp_path, monkeypatch):
     assert json.loads(command("budgets", "--budget", "daily", "--json"))[0]["limit"] == 5
     other = f"sqlite://{tmp_path}/other.db"
     assert "other.db" in invoke("budgets", "--store", other, "set", "daily", "--usd", "6").output
+
+
+def test_every_command_that_takes_a_store_takes_a_file():
+    def options(one):
+        yield {name for parameter in one.params for name in parameter.opts}
+        for inner in getattr(one, "commands", {}).values():
+            yield from options(inner)
+
+    with_store = [names for names in options(get_command(app)) if "--store" in names]
+    assert len(with_store) >= 6
+    assert all("--config" in names for names in with_store)

@@ -179,7 +179,7 @@ def findings_of(scenario, seen):
 
 
 def test_every_code_has_a_case():
-    elsewhere = {"cache_miss", "thrash", "same_result", "repeated_request"}  # in tests/profile and tests/runs
+    elsewhere = {"cache_miss", "thrash", "same_result", "repeated_request"}  # in test_misses.py and tests/runs
     assert {case[0] for case in CASES} == set(FIXES) - elsewhere
 
 
