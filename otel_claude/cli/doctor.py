@@ -78,7 +78,7 @@ def doctor(
     settings = read_settings(config, store=store)
     wanted = integrations.chosen(settings.integrations, settings.disabled_integrations)
     with redirect_stdout(sys.stderr):  # some libraries print as they are imported
-        hooked = list(_hooked(wanted))
+        hooked = [*_hooked(wanted), *_broken_supports(wanted)]
     found = [_with_clients(verdict, hooked) for verdict in (*hooked, *_without_hooks())]
     verdicts = sorted(found, key=lambda verdict: verdict.package)
     is_sound = all(verdict.status != BROKEN for verdict in verdicts)
@@ -126,6 +126,20 @@ def _hooked(wanted: Collection[str]) -> Iterator[Verdict]:
             yield Verdict(package, version, COVERED if "httpx" in wanted else LEFT_OUT, "httpx")
         else:
             yield Verdict(package, version, COVERED, integration)
+
+
+def _broken_supports(wanted: Collection[str]) -> Iterator[Verdict]:
+    """They are no clients or frameworks, so they are listed only if they do not fit."""
+    for one in INTEGRATIONS:
+        # Those for unseen calls only warn, and LiteLLM goes to the network as it is imported.
+        if one.name in SUPPORTING and one.name in wanted and one.name != "unseen_calls":
+            try:
+                import_module(one.library)
+            except Exception:
+                continue
+            if problem := integrations.try_attaching(one):
+                package = one.library.partition(".")[0]
+                yield Verdict(package, _version(package) or "", BROKEN, one.name, problem)
 
 
 def _problem(one: Integration) -> str | None:

@@ -93,3 +93,14 @@ def test_it_warns_of_a_redis_that_may_evict_keys_or_is_down(redis_server, monkey
     assert "maxmemory-policy volatile-lru" in doctor().stdout
     redis_server.stop()
     assert "could not be checked" in doctor().stdout
+
+
+def test_a_hook_that_carries_blocks_to_threads_is_listed_only_if_it_does_not_fit(monkeypatch):
+    assert "anyio" not in verdicts()[1]
+    otel_claude.instrument()
+    otel_claude.uninstrument()
+    monkeypatch.delattr("anyio.to_thread.run_sync")
+
+    is_sound, found = verdicts()
+
+    assert (is_sound, found["anyio"]["status"]) == (False, "broken")
