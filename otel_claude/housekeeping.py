@@ -6,7 +6,6 @@ import threading
 import time
 
 from . import background, forks, live
-from .backends import Backends
 from .context import origin
 from .engine import runs
 from .engine.setup import installed
@@ -14,6 +13,7 @@ from .faults import contained, log
 from .ledger import notices
 from .ledger.ledger import Ledger, unsettled
 from .runs.tracker import tracker
+from .telemetry.backends import Backends
 
 FLUSH_SECONDS = 10
 _LAST_NOTICES_SECONDS = 3

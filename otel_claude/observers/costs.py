@@ -74,7 +74,8 @@ def costs_of(run: ObservedRun, nano: int, most: int = _MOST_SOURCES) -> dict[str
     known = run.costs.copy()
     known.pop(OTHER, None)
     largest = sorted(known.items(), key=itemgetter(1), reverse=True)[:most]
-    costs = {source: round(part) for source, part in largest if part >= 1}
+    share = min(1, nano / (sum(known.values()) or 1))  # a call may have ended since the total was read
+    costs = {source: round(part * share) for source, part in largest if part >= 1}
     rest = nano - sum(costs.values())
     if rest > len(known):
         costs = dict(sorted([*costs.items(), (OTHER, rest)], key=itemgetter(1), reverse=True))

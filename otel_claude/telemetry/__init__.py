@@ -1,1 +1,1 @@
-"""The metric table and its routes, spans, export set-up, and the run record."""
+"""The table of metrics, and how spans and metrics leave the process: by OpenTelemetry, or by prometheus_client."""

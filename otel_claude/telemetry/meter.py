@@ -201,11 +201,11 @@ class Meter:
         return name
 
     def folded(self, metric: Metric, labels: Labels) -> Labels:
-        with self._lock:
+        with _lock:
             return tuple(self._fold(name, value) for name, value in zip(metric.labels, labels, strict=True))
 
     def _bind(self, metric: Metric, labels: Labels) -> Series:
-        with self._lock:
+        with _lock:
             bound, kept = self._bound[metric], self.folded(metric, labels)
             if kept not in bound and len(bound) >= MOST_SERIES:
                 kept = tuple(OTHER if n in LABEL_CAPS and v else v for n, v in zip(metric.labels, kept, strict=True))
@@ -224,7 +224,6 @@ class Meter:
         return value
 
     def _start_afresh(self) -> None:
-        self._lock = threading.RLock()
         self._bound: dict[Metric, dict[Labels, Series]] = {metric: {} for metric in METRICS}
         self._seen: dict[str, set[str]] = {name: set() for name in LABEL_CAPS}
         self._undeclared: set[str] = set()

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from opentelemetry import metrics, trace
 
-from .faults import contained, log
-from .settings import Settings
-from .telemetry import export, gauges, otel_route
-from .telemetry.meter import Meter
-from .telemetry.table import SCOPE
+from ..faults import contained, log
+from ..settings import Settings
+from . import export, gauges, otel_route
+from .meter import Meter
+from .table import SCOPE
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
-    from .telemetry.port import Port
+    from .port import Port
 
 
 class Backends:
@@ -92,7 +92,7 @@ class Backends:
             return None
         from prometheus_client import CollectorRegistry
 
-        from .telemetry import prometheus_route
+        from . import prometheus_route
 
         registry = registry or (port.registry if port else CollectorRegistry())
         meter = prometheus_route.meter_for(registry, own_port=number is not None or port is not None)
@@ -111,8 +111,8 @@ class Backends:
             return None
 
     def _serve(self, address: tuple[str, int], registry: CollectorRegistry, meter: Meter) -> None:
-        from .telemetry.port import Port
-        from .telemetry.prometheus_route import ScrapeRoute
+        from .port import Port
+        from .prometheus_route import ScrapeRoute
 
         old = self._port
         if old is not None and (old.address, old.registry) == (address, registry):
