@@ -42,6 +42,11 @@ def failures(result: Comparison) -> list[str]:
         say("runs failed", new.failed_runs, new.runs, old.failed_runs, old.runs, by_reason(new.errors))
     if old.stopped_runs or new.stopped_runs:
         say("runs were stopped", new.stopped_runs, new.runs, old.stopped_runs, old.runs)
+    if old.partly_failed_runs or new.partly_failed_runs:
+        say("runs had a sub-agent fail", new.partly_failed_runs, new.runs, old.partly_failed_runs, old.runs)
+    if new.open_runs:
+        begun = new.open_runs, new.runs + new.open_runs, old.open_runs, old.runs + old.open_runs
+        say("runs have not ended", *begun, "still going, or cut off with a process")
     old_rate, new_rate = (side.failed_tool_calls / (side.tool_calls or 1) for side in (old, new))
     if new_rate - old_rate > HEALTHY_FAILURE_RATE:
         say("tool calls failed", new.failed_tool_calls, new.tool_calls, old.failed_tool_calls, old.tool_calls)

@@ -140,7 +140,7 @@ class _Question(msgspec.Struct):
             return
         allows, old, new = f"--fail-over allows {allowed * 100:g}%", result.before.unfinished, result.after.unfinished
         if round(new - old, 9) > allowed:
-            fail(f"the runs that failed or were stopped went from {old:.1%} to {new:.1%}, and {allows} more.")
+            fail(f"the runs that failed, were stopped or are open went from {old:.1%} to {new:.1%}, and {allows} more.")
         if result.is_over(allowed):
             fail(f"the cost of a run {comparison_view.verdict(result)}, and {allows}.")
 

@@ -57,10 +57,9 @@ def headline(console: Console, report: Report) -> None:
     counts = [counted(report.runs, "run"), counted(report.turns, "turn"), counted(report.tool_calls, "tool call")]
     console.print(Text.assemble((dollars(report.usd), "bold green"), " in ", (", ".join(counts), "bold")))
     console.print(note(f"{report.first_run:%Y-%m-%d %H:%M} to {report.last_run:%Y-%m-%d %H:%M} UTC"))
-    if report.failed or report.stopped:
-        console.print(
-            Text(f"{counted(report.failed_runs, 'run')} failed, {sum(report.stops.values()):,} stopped", "red")
-        )
+    if report.failed or report.stopped or report.open:
+        endings = f"{counted(report.failed_runs, 'run')} failed, {sum(report.stops.values()):,} stopped"
+        console.print(Text(endings + (f", {report.open_runs:,} not ended" if report.open else ""), "red"))
     if caveat := unlisted_cost(report):
         console.print(note(caveat))
 

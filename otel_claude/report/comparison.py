@@ -36,7 +36,9 @@ class SideTotals(Struct):
     stopped_runs: int = 0
     errors: dict[str, int] = {}
     open_runs: int = 0
-    """Left out, since their cost is not final."""
+    """Left out of `runs`, since their cost is not final."""
+    partly_failed_runs: int = 0
+    """They neither failed nor were stopped, but a run inside them failed."""
     tool_calls: int = 0
     failed_tool_calls: int = 0
     usd_per_run: float = 0
@@ -44,7 +46,9 @@ class SideTotals(Struct):
 
     @property
     def unfinished(self) -> float:
-        return (self.failed_runs + self.stopped_runs) / self.runs
+        """Open runs count, since a process that is killed records no error."""
+        troubled = self.failed_runs + self.stopped_runs + self.partly_failed_runs + self.open_runs
+        return troubled / (self.runs + self.open_runs)
 
 
 class Comparison(Struct):
@@ -87,7 +91,10 @@ class Side:
                 self.failed_usd += sum(paid.usd for run in tree for kind in (run.turns, run.charges) for paid in kind)
                 continue
             self.runs += 1
-            totals.stopped_runs += any(run.stopped_by for run in tree)
+            if any(run.stopped_by for run in tree):
+                totals.stopped_runs += 1
+            elif any(run.failure for run in tree):
+                totals.partly_failed_runs += 1
             # A turn that the API rejected would pass for one with an empty prompt.
             tree = [replace(run, turns=[turn for turn in run.turns if turn.usd or not turn.error]) for run in tree]
             self.agents[tree[0].agent].add(tree)

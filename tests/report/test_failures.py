@@ -64,6 +64,29 @@ def test_a_saving_by_stops_or_failing_tools_says_so(path):
     assert text_of(path, "--compare", 1, 3).startswith("30 of 30 tool calls failed in version=3 (100.0%), against 0 ")
 
 
+def test_a_deploy_whose_processes_are_killed_does_not_pass_the_gate(saved, tmp_path):
+    runs = [line(f"a{n}", labels={"version": "1"}, turns=[turn()]) for n in range(4)]
+    runs += [line(f"b{n}", labels={"version": "2"}, turns=[turn()], open=n > 0) for n in range(4)]
+    path = saved(*runs)
+    assert text_of(path, "--compare", 1, 2).startswith("3 of 4 runs have not ended in version=2 (75.0%), against 0 ")
+    gate = invoke(path, "--compare", 1, 2, "--fail-over", "70%")
+    assert (gate.exit_code, "went from 0.0% to 75.0%" in gate.stderr) == (1, True)
+    assert invoke(path, "--compare", 2, 1, "--fail-over", "0%").exit_code == 0
+    assert "0 runs failed, 0 stopped, 3 not ended" in text_of(path, "--html", tmp_path / "page.html")
+    assert "3 not ended" in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+def test_a_saving_by_sub_agents_that_crash_says_so(path):
+    otel_claude.instrument(record=path)
+    for version, step in ((1, "Done."), (2, Fail(400))):
+        with otel_claude.run("lead", labels={"version": version}):
+            with suppress(anthropic.BadRequestError), otel_claude.run("researcher"):
+                agent(FakeClaude(step).client())
+            agent(FakeClaude().client())
+    assert text_of(path, "--compare", 1, 2).startswith("1 of 1 runs had a sub-agent fail in version=2 (100.0%)")
+    assert invoke(path, "--compare", 1, 2, "--fail-over", "10%").exit_code == 1
+
+
 def test_a_rejected_turn_that_is_tried_again_is_not_blamed_on_the_prompt(saved):
     turns = [profiled({"system": 2000, "tool:search": 1000 * n}) for n in range(3)]
     retried = [turns[0], turn(0, input=0, output=0, error="overloaded_error"), *turns[1:]]
