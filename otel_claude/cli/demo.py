@@ -14,12 +14,12 @@ import typer
 from .. import flush, instrument
 from ..clients.anthropic import is_too_old
 from ..faults import log
+from ..report.families import Selection
 from ..report.reader import RecordError
-from ..report.selection import Selection
-from ..report.summary import Summary
+from ..report.summary import Report
 from ..telemetry import export
 from . import picture
-from .records import read_records, refuse_to_overwrite
+from .report import read_records, refuse_to_overwrite
 from .terminal import fail, new_console, without_secrets
 
 if TYPE_CHECKING:
@@ -120,9 +120,9 @@ def demo(
 def _write_page(path: Path, record: Path) -> None:
     from . import page
 
-    summary = Summary(page.MOST_RUNS)
+    summary = Report(page.MOST_RUNS)
     try:
-        for family in read_records([record], Selection(), summary.damage):
+        for family in read_records([record], summary.skipped):
             summary.add(family)
     except RecordError as error:
         fail(str(error))

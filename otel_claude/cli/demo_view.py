@@ -13,17 +13,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..report.steps import Step
 from ..telemetry.table import AGENT, ERROR, OPERATION, REQUEST_MODEL, TOOL
-from . import figures
+from .report_view import tools_table
 from .showcase.traffic import TRIAL, Tour
 from .showcase.watcher import COST, LOST_TO_MISSES, RUN_COST, TENANT, Watcher, events, facts, seconds
 from .terminal import counted, dollars, duration, name, note, percent, section, table
+from .timeline import Waterfall
 
-_KINDS = {
-    "invoke_agent": (AGENT, figures.RUN),
-    "chat": (REQUEST_MODEL, figures.CHAT),
-    "execute_tool": (TOOL, figures.TOOL),
-}
+_SUBJECTS = {"invoke_agent": AGENT, "chat": REQUEST_MODEL, "execute_tool": TOOL}
 
 
 def introduction(console: Console) -> None:
@@ -76,28 +74,25 @@ def next_steps(
     section(console, "Next", "", steps)
 
 
-def _trace(spans: Sequence[ReadableSpan], trace_id: str | None) -> figures.Waterfall:
+def _trace(spans: Sequence[ReadableSpan], trace_id: str | None) -> Waterfall:
     children: defaultdict[int | None, list[ReadableSpan]] = defaultdict(list)
     for span in sorted(spans, key=lambda span: span.start_time or 0):
         if f"{span.context.trace_id:032x}" == trace_id:
             children[span.parent.span_id if span.parent else None].append(span)
 
-    def under(parent: int | None, depth: int) -> Iterator[figures.Bar]:
+    def under(parent: int | None, depth: int) -> Iterator[Step]:
         for span in children[parent]:
             known = facts(span)
-            subject, colour = _KINDS[known[OPERATION]]
-            label = Text.assemble((known[OPERATION], colour), " ", known[subject])
+            kind, problem = known[OPERATION], "failed" if ERROR in known else None
             usd, start = known.get(COST, known.get(RUN_COST)), (span.start_time or 0) / 1e9
-            yield figures.Bar(depth, label, colour, start, seconds(span), usd, "failed" if ERROR in known else None)
+            yield Step(kind, depth, start, known[_SUBJECTS[kind]], seconds(span), usd, problem=problem)
             yield from under(span.context.span_id, depth + 1)
 
-    return figures.Waterfall(list(under(None, 0)))
+    return Waterfall(list(under(None, 0)))
 
 
 def _tools_and_cost(console: Console, watcher: Watcher) -> None:
-    section(
-        console, "Tools", f"over {counted(watcher.runs, 'run')}", figures.tools_table(watcher.tools.rows(watcher.costs))
-    )
+    section(console, "Tools", f"over {counted(watcher.runs, 'run')}", tools_table(watcher.tools.rows(watcher.costs)))
     spends = sorted(watcher.spend.items(), key=lambda item: -item[1].usd)
     rows = [
         (*who, f"{s.turns:,}", f"{s.input:,}", percent(s.cache_read, s.input), f"{s.output:,}", dollars(s.usd))

@@ -1,28 +1,34 @@
-"""`otel-claude report`: reads its options, and answers the question that they ask."""
+"""`otel-claude report`: opens the records that it is given, and answers the question that its options ask."""
 
 from __future__ import annotations
 
+import os
 import re
+import shutil
+import sys
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import msgspec
 import typer
+from rich.progress import Progress
 
 from ..report.comparison import Comparison, Side, compare
-from ..report.families import Family, select
-from ..report.reader import Damage, RecordError
+from ..report.families import Family, Selection, families, select
+from ..report.reader import Damage, RecordError, RecordFile
 from ..report.record import RunEntry
-from ..report.selection import Selection
-from ..report.summary import Summary
+from ..report.summary import Report
 from ..report.what_if import WhatIf
 from ..times import unix_time
 from . import comparison_view, report_view, timeline
-from .records import read_records, refuse_to_overwrite
-from .terminal import escaped, fail, new_console, print_json
+from .terminal import counted, escaped, fail, new_console, print_json, warn
 
 _USUAL_LABEL = "version"
+_LARGE_BYTES = 20_000_000
+_MOST_WARNINGS = 3
 
 
 def report(
@@ -81,61 +87,59 @@ def report(
     names = {"agent": agent, "tenant": tenant, "session": session}
     labels = [(name, value) for name, value in names.items() if value is not None] + list(map(_label, label or ()))
     selection = Selection(tuple(labels), _unix_time("--since", since), _unix_time("--until", until))
-    question = _Question(files or [], selection, top, html, as_json)
-    what_ifs = [_what_if(text, top) for text in what_if or ()]
+    question = _Question(files or [], selection, Report(top, list(map(_what_if, what_if or ()))), html, as_json)
     try:
         if sides is not None:
             question.compare(sides, None if fail_over is None else _fraction(fail_over))
         elif run is not None:
-            question.show_run(run, what_ifs)
+            question.show_run(run)
         else:
-            question.summarise(what_ifs)
+            question.summarise()
     except RecordError as error:
         fail(str(error))
 
 
 class _Question(msgspec.Struct):
-    """The options that every kind of answer shares."""
+    """What every kind of answer shares."""
 
     files: Sequence[Path]
     selection: Selection
-    top: int
+    report: Report
     html: Path | None
     as_json: bool
 
-    def summarise(self, what_ifs: Sequence[WhatIf]) -> None:
-        summary = Summary(self.top, what_ifs)
-        for family in read_records(self.files, self.selection, summary.damage):
-            summary.add(family)
-        result = summary.report()
+    def summarise(self) -> None:
+        for family in self._read(self.files):
+            self.report.add(family)
         if self.as_json:
-            print_json(msgspec.to_builtins(result))
-        elif not result.runs:
+            print_json(msgspec.to_builtins(self.report.as_json()))
+        elif not self.report.total.runs:
             print("The record has no runs yet." if self.selection == Selection() else "No run in the record matches.")
         elif self.html is None:
-            report_view.show(new_console(), result, self.top)
+            report_view.show(new_console(), self.report)
         else:
-            report_view.headline(new_console(), result)
-        self._write_page(summary)
+            report_view.headline(new_console(), self.report)
+        self._write_page()
 
-    def show_run(self, start: str, what_ifs: Sequence[WhatIf]) -> None:
-        summary = Summary(self.top)
-        found = _find(read_records(self.files, self.selection, summary.damage), start)
-        print_json(timeline.as_json(found)) if self.as_json else timeline.show(new_console(), found, what_ifs)
-        summary.add(found)
-        self._write_page(summary)
+    def show_run(self, start: str) -> None:
+        found = _find(self._read(self.files), start)
+        if self.as_json:
+            print_json(timeline.as_json(found))
+        else:
+            timeline.show(new_console(), found, self.report.what_ifs)
+        self.report.add(found)
+        self._write_page()
 
     def compare(self, names: tuple[str, str], allowed: float | None) -> None:
         bare = f"{_USUAL_LABEL}=" if self.files else ""
         before, after = (Side(name if "=" in name else bare + name) for name in names)
-        summary = Summary(self.top)
-        for side, family in self._sides(before, after, summary.damage):
+        for side, family in self._sides(before, after):
             side.add(family)
             if side is after and self.html is not None:
-                summary.add(family)
+                self.report.add(family)
         result = compare(before, after)
         print_json(msgspec.to_builtins(result)) if self.as_json else comparison_view.show(new_console(), result)
-        self._write_page(summary, result)
+        self._write_page(result)
         if allowed is None:
             return
         allows, old, new = f"--fail-over allows {allowed * 100:g}%", result.before.unfinished, result.after.unfinished
@@ -144,27 +148,28 @@ class _Question(msgspec.Struct):
         if result.is_over(allowed):
             fail(f"the cost of a run {comparison_view.verdict(result)}, and {allows}.")
 
-    def _sides(self, before: Side, after: Side, damage: list[Damage]) -> Iterator[tuple[Side, Family]]:
+    def _sides(self, before: Side, after: Side) -> Iterator[tuple[Side, Family]]:
         if not self.files:
-            for side in (before, after):
-                yield from ((side, family) for family in read_records([Path(side.totals.name)], self.selection, damage))
-            return
+            return ((side, family) for side in (before, after) for family in self._read([Path(side.totals.name)]))
         wanted = [(side, Selection((_label(side.totals.name),))) for side in (before, after)]
-        for family in read_records(self.files, self.selection, damage):
-            yield from ((side, selection.of(family)) for side, selection in wanted)
+        return ((side, selection.of(family)) for family in self._read(self.files) for side, selection in wanted)
 
-    def _write_page(self, summary: Summary, comparison: Comparison | None = None) -> None:
+    def _read(self, paths: Sequence[Path]) -> Iterator[Family]:
+        runs = read_records(paths, self.report.skipped)
+        return runs if self.selection == Selection() else map(self.selection.of, runs)
+
+    def _write_page(self, comparison: Comparison | None = None) -> None:
         if self.html is not None:
             from . import page  # its libraries are slow to import
 
-            page.write(self.html, summary, self.selection, comparison)
+            page.write(self.html, self.report, self.selection, comparison)
             if not self.as_json:
                 print(f"Wrote {escaped(str(self.html))}")
 
 
-def _what_if(text: str, top: int) -> WhatIf:
+def _what_if(text: str) -> WhatIf:
     try:
-        return WhatIf(text, top)
+        return WhatIf(text)
     except ValueError as error:
         fail(f"--what-if {text[:80]!r}: {error}", 2)
 
@@ -202,3 +207,54 @@ def _find(everything: Iterable[Family], start: str) -> Family:
     if another is not None:
         raise RecordError(f"{start!r} fits more than one run, such as {found[0].id} and {another[0].id}: give one ID.")
     return found
+
+
+def read_records(paths: Sequence[Path], damage: list[Damage]) -> Iterator[Family]:
+    """Once they are all read, what was skipped is added to `damage`."""
+    try:
+        with ExitStack() as stack:
+            records = _open(paths, stack)
+            yield from families(records)
+    except OSError as error:
+        raise RecordError(f"cannot read {error.filename or 'the record'}: {error.strerror}") from None
+    for record in records:
+        if record.damage.lines:
+            damage.append(record.damage)
+            _warn_of(record.damage)
+
+
+def refuse_to_overwrite(page: Path, records: Iterable[Path]) -> None:
+    """With `--html runs.jsonl other.jsonl`, a forgotten name would cost a record."""
+    if str(page) == "-":
+        fail("--html takes the name of a file, such as report.html", 2)
+    if page.suffix.lower() == ".jsonl" or os.path.realpath(page) in map(os.path.realpath, records):
+        fail(f"--html would overwrite the record {page}: give it a name such as report.html", 2)
+
+
+def _open(paths: Sequence[Path], stack: ExitStack) -> list[RecordFile]:
+    """A file that is named twice is read once."""
+    distinct = {os.path.realpath(path): path for path in paths}.values()
+    files = {"standard input" if str(path) == "-" else str(path): _seekable(path, stack) for path in distinct}
+    if (console := new_console(stderr=True)).is_terminal:
+        progress = Progress(console=console, transient=True)
+        for name, file in files.items():
+            if (size := os.fstat(file.fileno()).st_size) >= _LARGE_BYTES:
+                files[name] = stack.enter_context(progress).wrap_file(file, size, description="Reading")
+    return [RecordFile(name, file) for name, file in files.items()]
+
+
+def _seekable(path: Path, stack: ExitStack) -> BinaryIO:
+    file = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
+    if str(path) != "-" and file.seekable():
+        return file
+    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    shutil.copyfileobj(file, copy)
+    copy.seek(0)
+    return copy
+
+
+def _warn_of(damage: Damage) -> None:
+    for number, problem in damage.first[:_MOST_WARNINGS]:
+        warn(f"{damage.file}, line {number}, was skipped: {problem}.")
+    if damage.lines > _MOST_WARNINGS:
+        warn(f"{damage.file} has {counted(damage.lines, 'skipped line')} in all.")

@@ -105,7 +105,7 @@ class Side:
 
     @property
     def lacks_sources(self) -> bool:
-        return self.usd_without_sources > self.spend.total().usd / 2
+        return self.usd_without_sources > self.spend.total.usd / 2
 
     def result(self) -> SideTotals:
         name, errors = self.totals.name, dict(self.errors.most_common())
@@ -113,7 +113,7 @@ class Side:
             raise RecordError(f"every run of {name} ended in an error, such as {next(iter(errors))}.")
         if not self.runs:
             raise RecordError(f"there is nothing to compare: {name} has no run that has ended.")
-        usd = round((self.spend.total().usd + self.failed_usd) / self.runs, NANO_DIGITS)
+        usd = round((self.spend.total.usd + self.failed_usd) / self.runs, NANO_DIGITS)
         return replace(self.totals, failed_runs=self.errors.total(), errors=errors, usd_per_run=usd)
 
     def share_of(self, agent: str | None) -> float:
@@ -138,7 +138,7 @@ def compare(before: Side, after: Side) -> Comparison:
 
 def _evidence(cause: str, before: Side, after: Side, split: Split) -> str:
     sides = before, after
-    totals = [side.spend.total() for side in sides]
+    totals = [side.spend.total for side in sides]
     if cause == TURNS:
         return "{:,.1f} to {:,.1f} turns a run".format(*(t.turns / s.runs for t, s in zip(totals, sides, strict=True)))
     if cause == CACHE_MISSES:
@@ -165,7 +165,7 @@ def _model_evidence(before: Side, after: Side) -> str:
     """The model that lost the most turns, and the one that gained the most."""
     gains: defaultdict[str | None, float] = defaultdict(float)
     for sign, side in ((-1, before), (1, after)):
-        turns = side.spend.total().turns
+        turns = side.spend.total.turns
         for model in ranked(side.spend.models):
             gains[model.name] += sign * model.turns / turns
     loser, gainer = min(gains, key=gains.__getitem__), max(gains, key=gains.__getitem__)

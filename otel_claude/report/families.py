@@ -1,4 +1,4 @@
-"""Puts lines together: a run's parts into one entry, and a run with the runs inside it into a family."""
+"""Puts lines together into runs, and runs into families, and chooses those that a question is about."""
 
 from __future__ import annotations
 
@@ -6,8 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..telemetry.meter import label_text
+from ..telemetry.table import UNNAMED
 from .reader import RecordError, RecordFile
-from .record import NANO_DIGITS, RunEntry
+from .record import NANO_DIGITS, RunEntry, StopEntry
 
 DEEPEST = 200
 
@@ -39,6 +44,37 @@ def families(files: Sequence[RecordFile]) -> Iterator[Family]:
             yield _joined(waiting.pop(root).values(), parents)
     for entries in waiting.values():
         yield _joined(entries.values(), parents)
+
+
+class Selection(Struct, frozen=True):
+    labels: Sequence[tuple[str, str]] = ()
+    """Names and values, all of which a run must have. `agent`, `tenant` and `session` count as labels."""
+    since: float | None = None
+    until: float | None = None
+
+    def of(self, family: Family) -> Family:
+        """Its runs, with the runs inside them. If it names a tenant, no figure of another comes along."""
+        runs = select(family, self._includes)
+        if (tenant := dict(self.labels).get("tenant")) is None:
+            return runs
+        own = (None, tenant, label_text(tenant))
+        runs = [replace(run, usd=0, tokens=0) for run in runs if run.tenant in own]
+        is_mixed = any(run.tenant not in own for run in family)
+        for run in runs:  # a budget's figures, and a cap's around another's run, count what others spent
+            run.stops = [StopEntry(s.reason, s.at, s.refused) if is_mixed or s.budget else s for s in run.stops]
+            if is_mixed:
+                run.turns = [replace(turn, tool_calls=0, spent_usd=0, spent_tokens=0) for turn in run.turns]
+        _add_up(runs)
+        return runs
+
+    def _includes(self, run: RunEntry) -> bool:
+        # Who is spending now matters more than when they began.
+        if self.since is not None and (run.last_active if run.open else run.start) < self.since:
+            return False
+        if self.until is not None and run.start >= self.until:
+            return False
+        labels = {**run.labels, "agent": run.agent or UNNAMED, "tenant": run.tenant, "session": run.session}
+        return all(labels.get(name) in (value, label_text(value)) for name, value in self.labels)
 
 
 def select(family: Family, is_wanted: Callable[[RunEntry], bool]) -> Family:
@@ -78,7 +114,7 @@ def _joined(entries: Iterable[RunEntry], parents: Mapping[str, str]) -> Family:
     runs = list(map(_whole, parts.values()))
     if len(runs) > 1:
         runs.sort(key=lambda run: (_ancestry(run.id, parents)[1], run.start))
-        add_up(runs)
+        _add_up(runs)
     return runs
 
 
@@ -94,7 +130,7 @@ def _whole(parts: list[RunEntry]) -> RunEntry:
     return run
 
 
-def add_up(family: Family) -> None:
+def _add_up(family: Family) -> None:
     """A run's latest line knows nothing of what the runs inside it have done since."""
     inside: defaultdict[str | None, list[RunEntry]] = defaultdict(list)
     for run in reversed(family):

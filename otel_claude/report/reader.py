@@ -5,21 +5,19 @@ from __future__ import annotations
 import io
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import IO, Annotated, Any, Literal
+from typing import IO
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from .record import FORMAT, ChargeEntry, FindingEntry, ModelEntry, RunEntry, StopEntry, ToolEntry, TurnEntry
+from .record import FORMAT, RunEntry
 
 LONGEST_LINE = 16_000_000
 """Characters. The writer's longest lines are under a million."""
 MOST_NAMED_LINES = 20
-_LINES_A_PROGRESS_STEP = 2000
 _PADDING = "\ufeff\0\x1a \t\n"  # from joining files, or from a crash
-_LAST_START = 1e11  # twice this is within the years that a date can hold
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
@@ -46,57 +44,16 @@ class _Versioned(Struct):
     v: int
 
 
-_Amount = Annotated[float, Meta(ge=0, le=1e15)]
-_Count = Annotated[int, Meta(ge=0, le=10**15)]
-_BOUNDED: dict[object, object] = {
-    float: _Amount,
-    float | None: _Amount | None,
-    int: _Count,
-    dict[str, float]: dict[str, _Amount],
-    dict[str, int]: dict[str, _Count],
-}
-
-
-def _bounded(kind: Any, **types: Any) -> Any:
-    """The writer's own type, made to refuse numbers that no run has and that would spoil a sum."""
-    field: Any = msgspec.field
-    fields: list[Any] = [
-        (
-            f.name,
-            types.get(f.name, _BOUNDED.get(f.type, f.type)),
-            field(default=f.default, default_factory=f.default_factory),
-        )
-        for f in msgspec.structs.fields(kind)
-    ]
-    return msgspec.defstruct(kind.__name__, fields, bases=(kind,), kw_only=True)
-
-
-_Offset = Annotated[float, Meta(ge=-_LAST_START, le=_LAST_START)]  # a clock can be set back
-_Outcome = Literal["ok", "error", "unanswered"]  # any other would pass for a success
-_decode_run: Callable[[str], RunEntry] = msgspec.json.Decoder(
-    _bounded(
-        RunEntry,
-        v=Annotated[int, Meta(ge=1, le=FORMAT)],
-        start=Annotated[float, Meta(ge=0, le=_LAST_START)],
-        seconds=Annotated[float, Meta(ge=0, le=_LAST_START)],
-        turns=list[_bounded(TurnEntry, at=_Offset, served=list[_bounded(ModelEntry)])],  # type: ignore[misc]
-        charges=list[_bounded(ChargeEntry, at=_Offset)],  # type: ignore[misc]
-        tools=list[_bounded(ToolEntry, at=_Offset, outcome=_Outcome)],  # type: ignore[misc]
-        stops=list[_bounded(StopEntry, at=_Offset, limit=float | None)],  # type: ignore[misc]
-        findings=list[_bounded(FindingEntry)],  # type: ignore[misc]
-    ),
-    strict=False,  # a data frame that saves the file again writes 1 as 1.0
-).decode
+_decode_run = msgspec.json.Decoder(RunEntry, strict=False).decode  # a data frame that saves it writes 1 as 1.0
 _decode_link = msgspec.json.Decoder(Link, strict=False).decode
 
 
 class RecordFile:
     """Read twice: `links` first, then `entries`, which leaves out any lines that were appended in between."""
 
-    def __init__(self, name: str, file: IO[bytes], advance: Callable[[int], object]) -> None:
-        """`file` must be seekable. `advance` is given the bytes read since it was last called."""
+    def __init__(self, name: str, file: IO[bytes]) -> None:
+        """`file` must be seekable."""
         self.damage = Damage(name)
-        self._file, self._advance = file, advance
         start = file.read(4)  # all zeros after a crash
         self._text = io.TextIOWrapper(
             file, json.detect_encoding(start if any(start) else b""), errors="surrogateescape"
@@ -127,7 +84,7 @@ class RecordFile:
 
     def _refuse_other_files(self) -> None:
         problems = []
-        for number, line in self._lines(counted=False):
+        for number, line in self._lines():
             entry = self._read(number, line)
             if isinstance(entry, RunEntry):
                 return
@@ -161,24 +118,19 @@ class RecordFile:
             found = f"{self.damage.file}, line {number}, has record format {version}"
             raise RecordError(f"{found}, and this release reads up to format {FORMAT}: upgrade otel-claude.")
 
-    def _lines(self, counted: bool = True) -> Iterator[tuple[int, str]]:
+    def _lines(self) -> Iterator[tuple[int, str]]:
         self._text.seek(0)
         lines = itertools.islice(iter(partial(self._text.readline, LONGEST_LINE + 1), ""), self._line_count)
-        number = reported = 0
+        number = 0
         try:
             for number, line in enumerate(lines, 1):
                 if len(line) > LONGEST_LINE:
                     too_long = f"line {number} is longer than {LONGEST_LINE:,} characters"
                     raise RecordError(f"{self.damage.file} is not a run record: {too_long}.")
-                if counted and not number % _LINES_A_PROGRESS_STEP:
-                    self._advance(self._file.tell() - reported)
-                    reported = self._file.tell()
                 yield number, line
         except UnicodeError:
             raise RecordError(f"{self.damage.file} is not text in {self._text.encoding}: save it as UTF-8.") from None
-        if counted:
-            self._line_count = number
-            self._advance(self._file.tell() - reported)
+        self._line_count = number
 
 
 def _is_closed(line: str) -> bool:

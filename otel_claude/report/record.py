@@ -7,70 +7,79 @@ default, so that old and new releases read each other's records.
 
 from __future__ import annotations
 
-from msgspec import Struct
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
 
 FORMAT = 1
 NANO_DIGITS = 9
+
+# Reading refuses the values that no run has, and that would spoil a sum.
+Amount = Annotated[float, Meta(ge=0, le=1e15)]
+Count = Annotated[int, Meta(ge=0, le=10**15)]
+Time = Annotated[float, Meta(ge=0, le=1e11)]  # twice this is within the years that a date can hold
+Offset = Annotated[float, Meta(ge=-1e11, le=1e11)]  # a clock can be set back
+Outcome: Any = Literal["ok", "error", "unanswered"]  # any other would pass for a success
 
 
 class ModelEntry(Struct, omit_defaults=True, gc=False):
     """What one model was paid in a turn."""
 
     model: str
-    usd: float
-    input: int
-    output: int
-    cache_read: int = 0
-    cache_write: int = 0
+    usd: Amount
+    input: Count
+    output: Count
+    cache_read: Count = 0
+    cache_write: Count = 0
 
 
 class TurnEntry(Struct, omit_defaults=True, gc=False):
     """One turn. The fields from `loop` on are what the guard saw before it was sent."""
 
-    at: float
-    seconds: float
+    at: Offset
+    seconds: Amount
     model: str
-    usd: float
-    input: int
-    output: int
+    usd: Amount
+    input: Count
+    output: Count
     basis: str = "list"
     error: str | None = None
-    cache_read: int = 0
-    cache_write: int = 0
+    cache_read: Count = 0
+    cache_write: Count = 0
     served: list[ModelEntry] = []
     """Empty if the model that was asked for served it all."""
-    costs: dict[str, float] = {}
+    costs: dict[str, Amount] = {}
     """`usd` by source."""
-    output_costs: dict[str, float] = {}
+    output_costs: dict[str, Amount] = {}
     """The part of `costs` that paid for output."""
-    prompt: dict[str, int] = {}
+    prompt: dict[str, Count] = {}
     """The prompt's tokens by source."""
-    loop: int = 1
-    turns: int = 0
-    stalled: int = 0
-    failed: int = 0
-    seems_failed: int = 0
+    loop: Count = 1
+    turns: Count = 0
+    stalled: Count = 0
+    failed: Count = 0
+    seems_failed: Count = 0
     """With inferred failures, where that is more than `failed`."""
-    same_failures: int = 0
-    forced: int = 0
-    depth: int = 0
+    same_failures: Count = 0
+    forced: Count = 0
+    depth: Count = 0
     forces: bool = False
-    context: int = 0
-    tool_calls: int = 0
-    spent_usd: float = 0
-    spent_tokens: int = 0
-    least_usd: float = 0
+    context: Count = 0
+    tool_calls: Count = 0
+    spent_usd: Amount = 0
+    spent_tokens: Count = 0
+    least_usd: Amount = 0
     """The least that a cap must have left to admit the turn."""
-    least_tokens: int = 0
+    least_tokens: Count = 0
 
 
 class ToolEntry(Struct, omit_defaults=True, gc=False):
     name: str
-    outcome: str
-    at: float
+    outcome: Outcome
+    at: Offset
     timing: str | None = None
     """`None` for a call that another process or block saw asked for."""
-    seconds: float | None = None
+    seconds: Amount | None = None
     """For `shared` and `server` timing, the time of the round or reply."""
 
 
@@ -78,19 +87,19 @@ class ChargeEntry(Struct, gc=False):
     """A cost that `charge()` added."""
 
     what: str
-    usd: float
-    at: float
+    usd: Amount
+    at: Offset
 
 
 class StopEntry(Struct, omit_defaults=True, gc=False):
     """A run's first stop for one reason."""
 
     reason: str
-    at: float
+    at: Offset
     refused: bool = False
     """The turn was never sent. Otherwise its reply ran into a cap, or it was a wrap-up."""
     limit: float | None = None
-    used: float = 0
+    used: Amount = 0
     budget: str | None = None
     text: str = ""
 
@@ -98,17 +107,17 @@ class StopEntry(Struct, omit_defaults=True, gc=False):
 class FindingEntry(Struct, omit_defaults=True, gc=False):
     code: str
     tool: str | None = None
-    turn: int = 0
-    usd: float = 0.0
-    seconds: float = 0.0
+    turn: Count = 0
+    usd: Amount = 0.0
+    seconds: Amount = 0.0
     cause: str | None = None
     place: str | None = None
 
 
 class RunEntry(Struct, omit_defaults=True, kw_only=True):
-    v: int
+    v: Annotated[int, Meta(ge=1, le=FORMAT)]
     id: str
-    part: int = 1
+    part: Count = 1
     open: bool = False
     """The run had not ended when this line was written."""
     parent: str | None = None
@@ -117,12 +126,12 @@ class RunEntry(Struct, omit_defaults=True, kw_only=True):
     session: str | None = None
     labels: dict[str, str] = {}
     trace_id: str | None = None
-    start: float
+    start: Time
     """Unix time."""
-    seconds: float
-    usd: float
+    seconds: Time
+    usd: Amount
     """Children included, unlike `turns`."""
-    tokens: int
+    tokens: Count
     stopped_by: str | None = None
     error: str | None = None
     turns: list[TurnEntry] = []

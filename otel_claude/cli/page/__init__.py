@@ -12,14 +12,14 @@ from ...formats.prompt import ASSISTANT, OTHER, SYSTEM, TOOL_DEFINITIONS, TOOL_P
 from ...observers.costs import FEES
 from ...report import causes
 from ...report.comparison import FAILED_RUNS, Comparison
+from ...report.families import Selection
 from ...report.findings import subject
-from ...report.selection import Selection
 from ...report.steps import steps
 from ...report.suggestions import HEADROOM
-from ...report.summary import Summary
+from ...report.summary import Report, utc
 from ...report.tools import notable
 from ...telemetry.meter import label_text
-from .. import comparison_view, figures, report_view, terminal
+from .. import comparison_view, report_view, terminal
 from . import charts
 
 MOST_ROWS, MOST_RUNS, MOST_STEPS = 100, 10, 120
@@ -43,21 +43,18 @@ _CAUSES = _SOURCES | {
 }
 
 
-def write(path: Path, summary: Summary, selection: Selection, comparison: Comparison | None = None) -> None:
-    report = summary.report()
-    html = (
-        _environment()
-        .get_template("page.html")
-        .render(
-            summary=summary,
-            report=report,
-            top=min(summary.top, MOST_ROWS),
-            scope=_scope(selection, comparison),
-            comparison=comparison,
-            colours=charts.source_colours(report.usd_by_source),
-            tools_usd=sum(usd for source, usd in report.usd_by_source.items() if source.startswith(TOOL_PREFIX)),
-            made=datetime.now(UTC),
-        )
+def write(path: Path, report: Report, selection: Selection, comparison: Comparison | None = None) -> None:
+    template = _environment().get_template("page.html")
+    html = template.render(
+        report=report,
+        total=report.total,
+        findings=report.findings.rows(),
+        top=min(report.top, MOST_ROWS),
+        scope=_scope(selection, comparison),
+        comparison=comparison,
+        colours=charts.source_colours(report.sources),
+        tools_usd=sum(usd for source, usd in report.sources.items() if source.startswith(TOOL_PREFIX)),
+        made=datetime.now(UTC),
     )
     try:
         path.write_text(html, encoding="utf-8")
@@ -79,20 +76,19 @@ def _environment() -> Environment:
         duration=terminal.duration,
         percent=terminal.percent,
         counted=terminal.counted,
-        rough=figures.rough,
+        rough=report_view.rough,
         number="{:,}".format,
         source_name=_source_name,
         cause_name=lambda cause: _CAUSES.get(cause) or _source_name(cause),
         subject=subject,
         brief=label_text,
         every=lambda family, field: [one for run in family for one in getattr(run, field)],
-        utc=lambda at: datetime.fromtimestamp(at, UTC),
+        utc=utc,
         breakable=_breakable,
     )
     environment.globals.update(
         report_view=report_view,
         comparison_view=comparison_view,
-        figures=figures,
         charts=charts,
         notable=notable,
         steps=lambda family: steps(family, MOST_STEPS),
@@ -135,5 +131,5 @@ def _scope(selection: Selection, comparison: Comparison | None) -> list[str]:
     return [
         *([comparison.after.name] if comparison else []),
         *(f"{name}={value}" for name, value in selection.labels),
-        *(f"{word} {datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M}" for word, at in times.items() if at and at > 0),
+        *(f"{word} {utc(at):%Y-%m-%d %H:%M}" for word, at in times.items() if at and at > 0),
     ]

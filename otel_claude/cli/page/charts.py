@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ...formats.prompt import ASSISTANT, OTHER, SYSTEM, TOOL_DEFINITIONS, TOOL_PREFIX, USER
 from ...observers.costs import FEES
 from ...report.record import TurnEntry
+from ...report.spend import ranked
 from ...report.summary import Report
 from ...telemetry.table import UNNAMED
 from ..terminal import dollars
@@ -57,8 +58,9 @@ def source_colours(sources_by_cost: Iterable[str]) -> dict[str, str]:
 
 
 def spend_over_time(report: Report) -> Chart:
-    periods, seconds = report.over_time.periods, report.over_time.period_seconds
-    agents = list(dict.fromkeys(spend.name or UNNAMED for spend in report.agents if spend.usd))
+    over_time = report.periods.result()
+    periods, seconds = over_time.periods, over_time.period_seconds
+    agents = list(dict.fromkeys(spend.name or UNNAMED for spend in ranked(report.spend.agents) if spend.usd))
     colours = dict(zip(agents, _AGENT_COLOURS, strict=False))
     bars = [Bar(*_time_words(one.start, seconds, seconds * len(periods)), one.usd_by_agent) for one in periods]
     count, unit = next((seconds // length, unit) for unit, length in _UNITS if seconds >= length)
