@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import re
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -18,14 +19,13 @@ from ..report.families import Selection
 from ..report.reader import RecordError
 from ..report.summary import Report
 from ..telemetry import export
-from . import picture
+from . import terminal
 from .report import read_records, refuse_to_overwrite
-from .terminal import fail, new_console, without_secrets
-
-if TYPE_CHECKING:
-    from .showcase.watcher import Watcher
+from .terminal import fail, new_console, section, without_secrets
 
 LONGEST_SECONDS = 7 * 86400
+_PICTURE_COLUMNS = 92
+_FETCHING = re.compile(r"@font-face \{.*?\}|<!--.*?-->", re.DOTALL)  # rich's picture would fetch a font
 # The user's settings for their own agents, and those that would hide spans from the demo.
 _IGNORED = (
     "OTEL_CLAUDE_",
@@ -71,8 +71,7 @@ def demo(
     _prepare_environment()
     console, spinner = new_console(), new_console(stderr=True)
     with spinner.status("Loading the SDK"):  # only now: it reads some of its variables as it is imported
-        from . import demo_view
-        from .showcase import traffic
+        from .showcase import traffic, view
     if is_too_old():
         fail("the demo, unlike the library, needs anthropic 0.108 or later. Run it in an environment of its own.")
 
@@ -87,20 +86,21 @@ def demo(
     except (ValueError, OSError) as error:
         fail(getattr(error, "strerror", None) or str(error), 2)
     log.setLevel(logging.ERROR)  # its warnings are about the stops and findings that are shown below
-    watcher, export_trouble = _watch_spans(), _ExportTrouble()
+    watcher, export_trouble = view.Watcher(), _ExportTrouble()
     if svg is not None:
-        console.record, console.width = True, picture.COLUMNS
+        console.record, console.width = True, _PICTURE_COLUMNS
 
-    demo_view.introduction(console)
+    view.introduction(console)
     with spinner.status("Running the agents"):
         tour = traffic.tour()
-    demo_view.tour(console, watcher, tour)
+    view.tour(console, watcher, tour)
     if duration:
         with contextlib.suppress(KeyboardInterrupt):
-            demo_view.traffic_begins(console, duration, prometheus_port)
+            served = [f"Metrics are at http://127.0.0.1:{prometheus_port}/metrics"] if prometheus_port else []
+            section(console, f"More traffic for {terminal.duration(duration)}", "Ctrl-C ends it sooner", *served)
             with spinner.status("") as status:
                 traffic.keep_busy(duration, lambda done: status.update(f"{done:.0f} s, {watcher.runs:,} runs"))
-        demo_view.totals(console, watcher)
+        view.totals(console, watcher)
 
     flush()
     if html is not None and recorded is not None:
@@ -109,10 +109,11 @@ def demo(
     if export_trouble.failed:
         fail(f"could not export to {where}. Is a collector listening there? {export_trouble.first}")
     is_exported = any(export.target(signal, otlp_endpoint) for signal in ("traces", "metrics"))
-    demo_view.next_steps(console, record, html, where if is_exported else None, bool(prometheus_port and not duration))
+    view.next_steps(console, record, html, where if is_exported else None, bool(prometheus_port and not duration))
     if svg is not None:
         try:
-            picture.save(console, svg, "otel-claude demo")
+            picture = console.export_svg(title="otel-claude demo", unique_id="t")
+            svg.write_text(_FETCHING.sub("", picture), encoding="utf-8")
         except OSError as error:
             fail(f"cannot write to {svg}: {error.strerror}")
 
@@ -138,20 +139,6 @@ def _prepare_environment() -> None:
         os.environ.setdefault("OTEL_SERVICE_NAME", "otel-claude-demo")
     os.environ.setdefault("OTEL_METRIC_EXPORT_INTERVAL", "5000")  # so that rates appear within seconds
     os.environ.setdefault("OTEL_EXPORTER_OTLP_TIMEOUT", "3")
-
-
-def _watch_spans() -> Watcher:
-    """On the provider that `instrument()` built for an endpoint, or else on one that exports nothing."""
-    from opentelemetry import trace
-    from opentelemetry.sdk.trace import TracerProvider
-
-    from .showcase.watcher import Watcher
-
-    provider = trace.get_tracer_provider()
-    if not isinstance(provider, TracerProvider):
-        trace.set_tracer_provider(provider := TracerProvider())
-    provider.add_span_processor(watcher := Watcher())
-    return watcher
 
 
 class _ExportTrouble(logging.Handler):

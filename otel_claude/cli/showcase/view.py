@@ -1,27 +1,98 @@
-"""What the demo prints."""
+"""What the demo prints, all of which is read from the spans."""
 
 from __future__ import annotations
 
 import shlex
-from collections import defaultdict
+import threading
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry import trace
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..report.steps import Step
-from ..telemetry.table import AGENT, ERROR, OPERATION, REQUEST_MODEL, TOOL
-from .report_view import tools_table
-from .showcase.traffic import TRIAL, Tour
-from .showcase.watcher import COST, LOST_TO_MISSES, RUN_COST, TENANT, Watcher, events, facts, seconds
-from .terminal import counted, dollars, duration, name, note, percent, section, table
-from .timeline import Waterfall
+from ...engine.reports import FAILED, OK
+from ...report.spend import Spend
+from ...report.steps import Step
+from ...report.tools import ToolTally
+from ...telemetry.table import AGENT, ERROR, OPERATION, REQUEST_MODEL, TIMING, TOOL, UNNAMED
+from ..report_view import tools_table
+from ..terminal import counted, dollars, name, note, percent, section, table
+from ..timeline import Waterfall
+from .traffic import TRIAL, Tour
 
+COST, RUN_COST, TENANT = "otel_claude.cost.usd", "otel_claude.run.cost.usd", "otel_claude.tenant"
+LOST_TO_MISSES, _BY_SOURCE = "otel_claude.run.cost.cache_miss.usd", "otel_claude.run.cost.by_source."
 _SUBJECTS = {"invoke_agent": AGENT, "chat": REQUEST_MODEL, "execute_tool": TOOL}
+
+
+def facts(span: ReadableSpan) -> dict[str, Any]:
+    return dict(span.attributes or {})
+
+
+def events(span: ReadableSpan, kind: str) -> list[dict[str, Any]]:
+    """The attributes of each `otel_claude.{kind}` event, by their last word."""
+    return [
+        {key.rpartition(".")[2]: value for key, value in (event.attributes or {}).items()}
+        for event in span.events
+        if event.name == f"otel_claude.{kind}"
+    ]
+
+
+def seconds(span: ReadableSpan) -> float:
+    return ((span.end_time or 0) - (span.start_time or 0)) / 1e9
+
+
+class Watcher(SpanProcessor):
+    """Adds up the spans as they end, as a backend would."""
+
+    def __init__(self) -> None:
+        self.runs = 0
+        self.tools = ToolTally()
+        self.spend: defaultdict[tuple[str, str], Spend] = defaultdict(Spend)
+        """By agent and model."""
+        self.costs: defaultdict[str, float] = defaultdict(float)
+        """By source."""
+        self.stops: Counter[tuple[str, str, str]] = Counter()
+        """By reason, action and agent."""
+        self._kept: list[ReadableSpan] | None = []
+        self._lock = threading.Lock()
+        provider = trace.get_tracer_provider()  # the one that instrument() built for an endpoint, if any
+        if not isinstance(provider, TracerProvider):
+            trace.set_tracer_provider(provider := TracerProvider())
+        provider.add_span_processor(self)
+
+    def take_spans(self) -> list[ReadableSpan]:
+        """Those so far. From now on only the totals are kept."""
+        kept, self._kept = self._kept, None
+        return kept or []
+
+    def on_end(self, span: ReadableSpan) -> None:
+        known = facts(span)
+        operation, agent = known.get(OPERATION), known.get(AGENT, UNNAMED)
+        with self._lock:
+            if self._kept is not None:
+                self._kept.append(span)
+            if operation == "invoke_agent":
+                self.runs += 1
+                for key, usd in known.items():
+                    if key.startswith(_BY_SOURCE) and span.parent is None:  # a run's include its children's
+                        self.costs[key.removeprefix(_BY_SOURCE)] += usd
+                self.stops.update((stop["reason"], stop["action"], agent) for stop in events(span, "stop"))
+            elif operation == "execute_tool":
+                outcome = FAILED if ERROR in known else known.get("otel_claude.tool.outcome", OK)
+                self.tools.add(known[TOOL], outcome, known[TIMING], seconds(span))
+            elif COST in known:
+                spend = self.spend[agent, known[REQUEST_MODEL]]
+                spend.turns += 1
+                spend.usd += known[COST]
+                spend.input_tokens += known.get("gen_ai.usage.input_tokens", 0)
+                spend.cache_read_tokens += known.get("gen_ai.usage.cache_read.input_tokens", 0)
+                spend.output_tokens += known.get("gen_ai.usage.output_tokens", 0)
 
 
 def introduction(console: Console) -> None:
@@ -37,15 +108,9 @@ def tour(console: Console, watcher: Watcher, played: Tour) -> None:
     )
     _tools_and_cost(console, watcher)
     section(console, "Where the money goes", "", _costliest_tool(watcher), *_cache_misses(runs))
-    if played.runaway is not None:
-        section(console, "A runaway loop, stopped", "under Limits.chat()", *_runaway(runs, played))
+    section(console, "A runaway loop, stopped", "under Limits.chat()", *_runaway(runs, played))
     section(console, "A budget that holds", "", _burst([run for run in runs if facts(run).get(TENANT) == TRIAL]))
     section(console, "Findings", "pitfalls seen in the traffic", _findings(runs))
-
-
-def traffic_begins(console: Console, length: float, port: int | None) -> None:
-    served = [f"Metrics are at http://127.0.0.1:{port}/metrics"] if port else []
-    section(console, f"More traffic for {duration(length)}", "Ctrl-C ends it sooner", *served)
 
 
 def totals(console: Console, watcher: Watcher) -> None:
@@ -94,10 +159,11 @@ def _trace(spans: Sequence[ReadableSpan], trace_id: str | None) -> Waterfall:
 def _tools_and_cost(console: Console, watcher: Watcher) -> None:
     section(console, "Tools", f"over {counted(watcher.runs, 'run')}", tools_table(watcher.tools.rows(watcher.costs)))
     spends = sorted(watcher.spend.items(), key=lambda item: -item[1].usd)
-    rows = [
-        (*who, f"{s.turns:,}", f"{s.input:,}", percent(s.cache_read, s.input), f"{s.output:,}", dollars(s.usd))
-        for who, s in spends
-    ]
+    rows = []
+    for who, spend in spends:
+        cached = percent(spend.cache_read_tokens, spend.input_tokens)
+        tokens = f"{spend.input_tokens:,}", cached, f"{spend.output_tokens:,}"
+        rows.append((*who, f"{spend.turns:,}", *tokens, dollars(spend.usd)))
     columns = ["Agent", "Model", "Turns>", "Tokens in>", "Cached>", "Out>", "Cost>"]
     section(console, "Cost", f"{dollars(sum(spend.usd for _, spend in spends))} in all", table(columns, rows))
 
@@ -128,11 +194,10 @@ def _cache_misses(runs: Sequence[ReadableSpan]) -> Iterator[Text]:
 
 
 def _runaway(runs: Sequence[ReadableSpan], played: Tour) -> list[Text]:
-    assert played.runaway is not None
-    known = next(facts(run) for run in runs if f"{run.context.trace_id:032x}" == played.runaway.trace_id)
+    known = next(facts(run) for run in runs if f"{run.context.trace_id:032x}" == played.runaway_trace)
     turns, cost = known["otel_claude.run.turns"], dollars(known[RUN_COST])
     story = f"The {known[AGENT]} agent kept making the same call. After {turns} turns and {cost}, its next request"
-    return [Text(f"{story} was refused before it was sent:"), Text(f"LimitExceeded: {played.runaway}", "yellow")]
+    return [Text(f"{story} was refused before it was sent:"), Text(f"LimitExceeded: {played.runaway_stop}", "yellow")]
 
 
 def _burst(runs: Sequence[ReadableSpan]) -> Text:
