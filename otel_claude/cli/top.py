@@ -18,7 +18,7 @@ from rich.text import Text
 
 from .. import live
 from ..engine.activity import RateLimit
-from ..ledger.controls import Pauses
+from ..ledger.controls import RUN_ID, Pauses
 from ..ledger.stores.base import Store, StoreError
 from .pause import parsed_labels
 from .store import ConfigOption, StoreOption, checked_url, opened, shown
@@ -28,6 +28,8 @@ _REFRESH_SECONDS = 0.9
 _PIPED_WIDTH, _PIPED_HEIGHT = 160, 60
 _MOST_LIMITS, _MOST_STUCK = 3, 5
 _LOW_LIMIT, _STUCK_SECONDS = 0.1, 300  # as in the alerts
+_NEEDS_WIDTH = {"Agent": 55, "Tenant": 65, "Spent": 75, "Turns": 80, "Age": 100, "Labels": 120}
+"""The columns that a narrower screen does without."""
 
 
 def top(
@@ -67,24 +69,28 @@ def _watch(console: Console, store: Store, url: str, wanted: dict[str, str]) -> 
 def _screen(console: Console, store: Store, url: str, wanted: dict[str, str]) -> RenderableType:
     listing = live.read(store, wanted)
     rows = listing.runs
-    head = [_totals(rows, url), *map(_rate_limit, listing.rate_limits[:_MOST_LIMITS])]
+    head = [_totals(rows, url, wanted), *map(_rate_limit, listing.rate_limits[:_MOST_LIMITS])]
     for line in head:
         line.no_wrap, line.overflow = True, "ellipsis"
     if not rows:
         return Group(*head)
-    room = max(5, console.height - len(head) - 6)
+    room = max(3, console.height - len(head) - 5)
     fastest, stuck = rows, []
     if len(rows) > room:  # a run that hangs spends nothing, and would be the last to show
         places = min(_MOST_STUCK, room // 2)
         fastest = rows[: room - places - 1]
         stuck = heapq.nlargest(places, rows[len(fastest) :], key=_seconds_at_work)
-    table = _table(fastest, stuck, len(rows) - len(fastest), Pauses.read(store), console.width)
-    return Group(*head, Text(), table, note("To stop a run: otel-claude pause run_id=ID"))
+    pauses, parents = Pauses.read(store), {row.run_id: row.parent_id for row in rows}
+    cells = [_cells(row, _is_paused(row, pauses, parents)) for row in (*fastest, *stuck)]
+    if stuck:
+        cells.insert(len(fastest), {"Run": note(f"Slowest of {len(rows) - len(fastest):,}")})
+    return Group(*head, Text(), _table(cells, console.width), note("To stop a run: otel-claude pause run_id=ID"))
 
 
-def _totals(rows: Sequence[live.Row], url: str) -> Text:
+def _totals(rows: Sequence[live.Row], url: str, wanted: dict[str, str]) -> Text:
     if not rows:
-        return Text(escaped(f"No runs are in flight in {shown(url)}."))
+        which = "".join(f" with {label}={value}" for label, value in wanted.items())
+        return Text(escaped(f"No runs{which} are in flight in {shown(url)}."))
     ids = {row.run_id for row in rows}
     outermost = [row for row in rows if row.parent_id not in ids]
     runs, workers = counted(len(rows), "run"), counted(len({row.worker for row in rows}), "worker")
@@ -98,29 +104,32 @@ def _rate_limit(limit: RateLimit) -> Text:
     return Text(escaped(words), "bold red" if share < _LOW_LIMIT else "dim")
 
 
-def _table(fastest: Sequence[live.Row], stuck: Sequence[live.Row], rest: int, pauses: Pauses, width: int) -> Table:
-    cells = [_cells(row, pauses) for row in (*fastest, *stuck)]
-    columns = ["Run", "Agent", "Tenant", "$/min", "Spent", "Turns", "Age", "Doing", "For", "Labels"]
-    if width < 120 or not any(row["Labels"] for row in cells):
-        columns.remove("Labels")
-    if width < 100:
-        columns.remove("Age")
+def _is_paused(row: live.Row, pauses: Pauses, parents: dict[str, str | None]) -> bool:
+    """A pause by ID also stops the runs inside that one."""
+    run_id: str | None = row.run_id
+    while run_id is not None and not pauses.matching(row.keys | {RUN_ID: run_id}):
+        run_id = parents.get(run_id)
+    return run_id is not None
+
+
+def _table(rows: Sequence[dict[str, Text]], width: int) -> Table:
+    columns = [
+        column for column in rows[0] if width >= _NEEDS_WIDTH.get(column, 0) and any(row.get(column) for row in rows)
+    ]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, int(width >= 100), 0, 0), border_style="dim")
     for column in columns:
         if column in ("Agent", "Tenant", "Doing", "Labels"):
             table.add_column(column)  # rich narrows only the columns that may wrap, and their cells end in "…"
         else:
             table.add_column(column, justify="left" if column == "Run" else "right", no_wrap=True)
-    for place, row in enumerate(cells):
-        if place == len(fastest):
-            table.add_row(note(f"Slowest of {rest:,}"))
+    for row in rows:
         for cell in row.values():
             cell.no_wrap, cell.overflow = True, "ellipsis"
-        table.add_row(*(row[column] for column in columns))
+        table.add_row(*(row.get(column) for column in columns))
     return table
 
 
-def _cells(row: live.Row, pauses: Pauses) -> dict[str, Text]:
+def _cells(row: live.Row, is_paused: bool) -> dict[str, Text]:
     labels = {"session": row.session, **row.labels}
     doing = row.doing.rpartition(", for ")[0]
     return {
@@ -131,7 +140,7 @@ def _cells(row: live.Row, pauses: Pauses) -> dict[str, Text]:
         "Spent": Text(dollars(row.usd)),
         "Turns": Text(f"{row.turns:,}"),
         "Age": Text(_clock(row.seconds)),
-        "Doing": Text.assemble(("paused: " if pauses.matching(row.keys) else "", "yellow"), name(doing)),
+        "Doing": Text.assemble(("paused: " if is_paused else "", "yellow"), name(doing)),
         "For": Text(_clock(row.doing_seconds), "bold red" if _seconds_at_work(row) > _STUCK_SECONDS else ""),
         "Labels": Text(escaped(" ".join(f"{label}={value}" for label, value in labels.items() if value is not None))),
     }

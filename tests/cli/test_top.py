@@ -7,9 +7,11 @@ import re
 import threading
 
 import pytest
+from typer.testing import CliRunner
 
 import otel_claude
 from otel_claude import LimitExceeded, live
+from otel_claude.cli import app
 from otel_claude.testing import Call, FakeClaude, Reply
 from tests.ledger.conftest import shared_store  # noqa: F401
 from tests.ledger.support import CALL, REPLY, Unanswered, command, invoke
@@ -169,3 +171,31 @@ def test_a_label_named_run_id_can_still_be_paused(url):
 
 def test_a_mistyped_id_gets_a_warning(url):
     assert "no such run is in flight" in invoke("pause", "run_id=abc").stderr
+
+
+def test_the_runs_inside_a_paused_one_are_marked_too(url):
+    with otel_claude.run("outer"), otel_claude.run("job") as job, otel_claude.run("inner"):
+        rows_when(lambda found: len(found) == 3)
+        otel_claude.pause(run_id=job.id)
+        assert sorted(line.split()[1] for line in command("top").splitlines() if "paused:" in line) == ["inner", "job"]
+
+
+def test_a_label_that_matches_nothing_does_not_pass_for_an_idle_service(url):
+    assert "No runs with tenant=acne are in flight" in command("top", "tenant=acne")
+
+
+def test_a_small_pane_still_says_what_each_run_is_doing(url, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("otel_claude.cli.top.time", type("Clock", (), {"sleep": interrupt}))
+    client = FakeClaude(Call("search")).async_client()
+
+    def look():
+        rows_when(lambda found: sum("search" in row["doing"] for row in found) == 9)
+        pane = {"COLUMNS": "45", "LINES": "9", "TERM": "xterm", "FORCE_COLOR": "1"}
+        return CliRunner().invoke(app, ["top"], env=pane).stdout
+
+    screen = beside(look, *[("a long name", lambda: client.messages.create(**params(tools=TOOLS)))] * 9)
+    assert "tool search" in screen and "Slowest of" in screen and "To stop a run" in screen
+    assert "..." not in screen
