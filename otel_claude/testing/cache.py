@@ -6,9 +6,10 @@ import hashlib
 import json
 import re
 import time
-from collections import OrderedDict
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from .billing import count_tokens
 from .script import Json, Request
@@ -46,10 +47,7 @@ class PromptCache:
     """Entries are written at breakpoints only, and each breakpoint looks back over 20 positions for one."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
-
-    def clear(self) -> None:
-        self._entries.clear()
+        self._entries = LRUCache[bytes, _Entry](_MOST_ENTRIES)
 
     def usage(self, request: Request, tokens: int, delay: float) -> Json:
         """Split a prompt of `tokens`. What it writes can be read once the response begins, after `delay`."""
@@ -70,7 +68,7 @@ class PromptCache:
         if hit >= 0:
             entry = self._entries[prefixes[hit].digest]
             read = min(entry.tokens, tokens - 1)
-            self._keep(prefixes[hit].digest, entry._replace(used_at=now))
+            self._entries[prefixes[hit].digest] = entry._replace(used_at=now)
         written, cached = dict.fromkeys(_SECONDS, 0), read
         for at, ttl in breakpoints:
             digest, size = prefixes[at].digest, prefixes[at].tokens
@@ -78,7 +76,7 @@ class PromptCache:
                 written[ttl] += size - cached
                 cached = size
             entry = self._entries[digest] if self._is_live(digest, now) else _Entry(size, ttl, now + delay, now)
-            self._keep(digest, entry._replace(used_at=now))
+            self._entries[digest] = entry._replace(used_at=now)
         return {
             "input_tokens": tokens - cached,
             "cache_read_input_tokens": read,
@@ -89,12 +87,6 @@ class PromptCache:
     def _is_live(self, digest: bytes, now: float) -> bool:
         entry = self._entries.get(digest)
         return entry is not None and entry.ready_at <= now < entry.used_at + _SECONDS[entry.ttl]
-
-    def _keep(self, digest: bytes, entry: _Entry) -> None:
-        self._entries[digest] = entry
-        self._entries.move_to_end(digest)
-        if len(self._entries) > _MOST_ENTRIES:
-            self._entries.popitem(last=False)
 
 
 def has_too_many_breakpoints(request: Request) -> bool:

@@ -8,18 +8,19 @@ import re
 import secrets
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
+
+from cachetools import LRUCache
 
 from . import batches, billing, cache, model, reports, server, transports, wire
 from .chat import ChatCompletions
 from .converse import Converse
-from .events import Event, events
+from .model import Event, events
 from .responses import Responses
 from .script import Call, Fail, Json, Reply, Request, Script, check_speed
 from .wire import HttpRequest, Rejected, Response
@@ -32,13 +33,6 @@ _CLOUD_PATH = re.compile(
 )
 _MOST_THREADS = 20_000
 _SCRIPTED_FAILURE = "A scripted failure."
-
-
-class _Thread(NamedTuple):
-    messages: list[Json]
-    system: str | list[Json] | None
-    tools: list[Json]
-    tool_choice: object
 
 
 class FakeClaude:
@@ -89,7 +83,8 @@ class FakeClaude:
         self._lock = threading.RLock()
         self._steps_taken = 0
         self._in_flight: set[object] = set()
-        self._threads: OrderedDict[str, _Thread] = OrderedDict()
+        self._threads = LRUCache[str, Request](_MOST_THREADS)
+        """By a reply's ID: its request, with the reply added."""
         self._cache, self._bill = cache.PromptCache(), billing.Bill(keep_requests)
         self._batches = batches.Batches(self._answer_in_batch, hold_batches)
 
@@ -133,11 +128,11 @@ class FakeClaude:
         return server.serving(self._respond)
 
     def forget_threads(self) -> None:
-        self._threads.clear()
+        with self._lock:
+            self._threads.clear()
 
     def expire_cache(self) -> None:
-        with self._lock:
-            self._cache.clear()
+        self._cache = cache.PromptCache()
 
     def end_batches(self) -> None:
         """Work through every batch that is in progress."""
@@ -165,15 +160,15 @@ class FakeClaude:
         previous = (body.get("thread") or {}).get("previous_message_id")
         with self._lock:
             held = self._threads.get(previous or "")
-            thread = held or _Thread([], body.get("system"), body.get("tools") or [], body.get("tool_choice"))
-            messages = [*thread.messages, *body.get("messages", ())]
-            request = Request(body, http.raw, http.headers, _path(http), messages, thread.tools, thread.system)
+            messages = [*(held.messages if held else ()), *body.get("messages", ())]
+            tools, system = (held.tools, held.system) if held else (body.get("tools") or [], body.get("system"))
+            request = Request(body, http.raw, http.headers, _path(http), messages, tools, system)
             self.request_count += 1
             if self._keep_requests:
                 self.requests.append(request)
         if previous and held is None:
             raise Rejected(404, "That thread is not known.", "thread_not_found")
-        if held is not None and body.get("tool_choice", held.tool_choice) != held.tool_choice:
+        if held is not None and "tool_choice" in body and body["tool_choice"] != held.body.get("tool_choice"):
             raise Rejected(400, "tool_choice cannot change on a thread.")
         if not (request.messages and body.get("model") and isinstance(body.get("max_tokens"), int)):
             raise Rejected(400, "model, max_tokens and at least one message are required.")
@@ -284,10 +279,7 @@ class FakeClaude:
             message["usage"].update(served, **reply.usage)
             if request.body.get("thread"):
                 history = [*request.messages, {"role": "assistant", "content": output.content}]
-                thread = _Thread(history, request.system, request.tools, request.body.get("tool_choice"))
-                self._threads[message["id"]] = thread
-                if len(self._threads) > _MOST_THREADS:
-                    self._threads.popitem(last=False)
+                self._threads[message["id"]] = replace(request, messages=history)
         return message, output
 
 

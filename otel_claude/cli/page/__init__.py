@@ -10,8 +10,7 @@ from markupsafe import Markup
 
 from ...formats.prompt import ASSISTANT, OTHER, SYSTEM, TOOL_DEFINITIONS, TOOL_PREFIX, USER
 from ...observers.costs import FEES
-from ...report import causes
-from ...report.comparison import FAILED_RUNS, Comparison
+from ...report.comparison import AGENT_MIX, CACHE_MISSES, FAILED_RUNS, MODEL, OUTPUT, TURNS, Comparison
 from ...report.families import Selection
 from ...report.findings import subject
 from ...report.steps import steps
@@ -34,11 +33,11 @@ _SOURCES = {
     OTHER: "Other",
 }
 _CAUSES = _SOURCES | {
-    causes.TURNS: "Number of turns",
-    causes.CACHE_MISSES: "Cache misses",
-    causes.MODEL: "Model",
-    causes.OUTPUT: "Output",
-    causes.AGENT_MIX: "Mix of agents",
+    TURNS: "Number of turns",
+    CACHE_MISSES: "Cache misses",
+    MODEL: "Model",
+    OUTPUT: "Output",
+    AGENT_MIX: "Mix of agents",
     FAILED_RUNS: "Failed runs",
 }
 

@@ -108,19 +108,19 @@ class Scene:
     tells_the_time: bool = False
     streamed: bool = False
     dispatch: Callable[[Message, Any], list[Any]] = run_tools
-    raises: tuple[type[Exception], ...] = ()
+    raises: tuple[type[Exception], ...] = (LimitExceeded,)
 
     def play(self, tenant: str | None) -> tuple[str | None, Exception | None]:
         """Makes one run. Returns its trace's ID, and the stop or scripted error that ended it."""
         _scripts[str(id(self))] = self.script
-        trace_id, expected = None, (LimitExceeded, *self.raises)
+        trace_id = None
         try:
             with run(self.agent, tenant=tenant, limits=self.limits) as current, _api.client() as client:
                 trace_id = current.trace_id
                 messages: list[Any] = [{"role": "user", "content": "Please take care of this."}]
                 while results := self.dispatch(reply := self._ask(client, messages), _FUNCTIONS):
                     messages += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
-        except expected as error:
+        except self.raises as error:
             return trace_id, error
         return trace_id, None
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import anthropic
 
-from ... import Budget, Limits
+from ... import Budget, LimitExceeded, Limits
 from ...clients.anthropic.http import http
 from ...testing import Call, Fail, Reply
 from .shop import HAIKU, OPUS, SONNET, UNREACHABLE, Scene, one_by_one
@@ -40,6 +40,7 @@ _WEB_SEARCH = Reply(
     ],
     usage={"server_tool_use": {"web_search_requests": 1}},
 )
+_API_ERRORS = (LimitExceeded, anthropic.APIError, http.TransportError)
 _CUT_STREAM = Reply("Sales were steady. " * 40, cut_after=30, event_delay=0.004)
 
 _LATE_PARCEL = Scene(  # parallel tools, a failure and a sub-agent
@@ -80,9 +81,9 @@ _MIX = [
     Scene("analyst", SONNET, [_WEB_SEARCH]),
     # A retry that works, and retries that do not.
     Scene("triage", HAIKU, [Fail(429, retry_after=0.1), "Filed."]),
-    Scene("support", SONNET, [Fail(529, retry_after=0.05)], raises=(anthropic.APIStatusError,)),
+    Scene("support", SONNET, [Fail(529, retry_after=0.05)], raises=_API_ERRORS),
     # A cost that is estimated, and one that is assumed.
-    Scene("digest", SONNET, [_CUT_STREAM], streamed=True, raises=(anthropic.APIError, http.TransportError)),
+    Scene("digest", SONNET, [_CUT_STREAM], streamed=True, raises=_API_ERRORS),
     Scene("triage", "house-relay-large", ["Delivery."], system_tokens=100),
     # A prompt that nearly fills the window, and a reply that outgrows its share of the cap and is asked for again.
     Scene("digest", HAIKU, ["Clause 212 matters."], system_tokens=172_000),
