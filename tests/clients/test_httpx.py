@@ -261,7 +261,7 @@ def test_a_chat_stream_that_asks_for_no_usage_is_warned_of_once(seen, caplog, op
 @pytest.mark.parametrize("outer", ["anthropic", "openai"])
 def test_a_call_from_an_event_hook_is_a_call_of_its_own(seen, event, outer):
     fake, judge = FakeClaude(), FakeClaude()
-    http = fake.http_client(httpx2)
+    http = fake.http_client() if outer == "anthropic" else fake.http_client(httpx2)
     http.event_hooks[event].append(lambda _: chat(judge).create(**params()))
     if outer == "anthropic":
         anthropic.Anthropic(api_key="k", base_url=URL, http_client=http).messages.create(**params())
