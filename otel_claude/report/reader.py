@@ -104,10 +104,10 @@ class RecordFile:
         except msgspec.ValidationError as error:
             self._refuse_newer_format(number, line)
             return str(error)[:200]
-        except UnicodeError:
-            return "it is not UTF-8" if line.endswith("}") else "it is cut short"
-        except _UNREADABLE:
-            return "it is cut short" if line.startswith('{"') and not _is_closed(line) else "it is not JSON"
+        except _UNREADABLE as error:
+            if line.startswith('{"') and not _is_closed(line):
+                return "it is cut short"
+            return "it is not UTF-8" if isinstance(error, UnicodeError) else "it is not JSON"
 
     def _refuse_newer_format(self, number: int, line: str) -> None:
         try:

@@ -1,5 +1,6 @@
 """Files as they come: saved again, cut, damaged, rotated and overlapping."""
 
+import gzip
 import json
 import math
 
@@ -120,3 +121,10 @@ def test_overlapping_copies_count_once(path):
 def test_zeros_that_a_crash_left_at_the_start_are_passed_over(path):
     path.write_bytes(bytes(3000) + TEXT.encode())
     assert report(path) == report(FORMAT_1)
+
+
+def test_a_compressed_record_is_not_said_to_be_cut(tmp_path):
+    path = tmp_path / "runs.jsonl.gz"
+    path.write_bytes(gzip.compress(TEXT.encode(), mtime=0))
+    outcome = invoke(path)
+    assert (outcome.exit_code, "is not a run record (line 1: it is not UTF-8)" in outcome.stderr) == (1, True)
