@@ -38,6 +38,9 @@ _OF_THE_WHOLE_RUN = ("usd", "tokens", "tool_calls", "seconds", "budget", "paused
 _MOST_REFUSALS, _SECONDS_TO_KILL, _SECONDS_TO_CHARGE = 10, 10, 15
 _PASSED_ON = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGINT", "SIGQUIT")
 _FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT")
+_SAID_ELSEWHERE = ("Finding ", "Calls are waiting", "Run ", "Budget ")
+"""Of the log's lines: advice is in the record and the trace, and a stop is in the last line."""
+_MOST_WARNINGS = 20
 _IN_PYTHON = re.compile(r"(Limits|Budget)\((\w+)=([^)]*)\)")
 _OF_NO_USE = re.compile(r"; (?:it|what came) is in \.reply|, or set_limit\(\) for this key")
 
@@ -193,7 +196,7 @@ class Program(Gateway):
 
 
 class _HeldBack(logging.Handler):
-    """The terminal is the command's until it exits. Findings are in the record, and a stop is in the last line."""
+    """The terminal is the command's until it exits."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
@@ -201,8 +204,8 @@ class _HeldBack(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         text = record.getMessage()
-        is_stop = text.startswith("Run ") and "on_limit" not in text
-        if not (is_stop or text.startswith("Finding ")) and len(self._lines) < 20:
+        is_left_out = text.startswith(_SAID_ELSEWHERE) and "on_limit" not in text
+        if not is_left_out and len(self._lines) < _MOST_WARNINGS:
             self._lines[text] = None
 
     def show(self) -> None:

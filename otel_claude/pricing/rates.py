@@ -176,10 +176,6 @@ class PriceList:
         recent = [model for model, at in served.items() if at > since]
         return list(served)[-1:] if or_last and not recent else recent
 
-    @property
-    def has_own(self) -> bool:
-        return bool(self._own)
-
     def is_metered(self, model: str) -> bool:
         """Whether a call counts, in a format that other vendors' models use too."""
         return model in self._own or read_name(model) is not None or is_inference_profile(model)

@@ -176,6 +176,7 @@ def test_a_session_is_billed_once_through_compaction_clearing_and_resuming(app, 
         given.resume = result.session_id
         await app.by_query(given, "Five")
         await app.by_query(given, "/compact")
+        await app.by_query(given, "/usage")  # which makes no request, and ends with the whole session's totals
 
     with app.options(url) as given:
         asyncio.run(main(given))

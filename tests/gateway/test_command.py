@@ -100,10 +100,13 @@ def test_ctrl_c_reaches_the_command_once(shell):
     assert (done.returncode, done.stdout) == (0, "")
 
 
-def test_a_command_that_ignores_a_stop_is_ended(shell):
+@pytest.mark.parametrize("trap", ["", "trap '' TERM;"])
+def test_a_command_that_ignores_a_stop_is_ended(trap, shell):
     api = shell.serve()
 
-    done = shell.run("--usd", "0", "--", "sh", "-c", f"while :; do {CURL}; echo; done", json.dumps(params()))
+    done = shell.run(
+        "--usd", "0", "--", "sh", "-c", f"{trap} while :; do {CURL}; sleep 0.1; done", json.dumps(params())
+    )
 
     assert (done.returncode, api.request_count) == (124, 0)
     assert done.stdout.count("billing_error") >= 11
