@@ -162,7 +162,7 @@ class Program(Gateway):
             return launch
         # Most commands never start Claude Code. If this one does, it comes to the gateway after all, to be refused.
         self.obstacle = f"a Claude Code that this command starts cannot be capped, as {obstacle}"
-        return Launch(command, launch.variables | {"CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1"})
+        return Launch(command, launch.variables | {claude_code.IGNORE_SETTINGS: "1"})
 
     def _introduction(self) -> dict[str, str]:
         """For a command that is instrumented too."""

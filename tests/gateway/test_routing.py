@@ -67,3 +67,8 @@ def test_an_address_that_an_administrator_has_set_is_not_overridden(launch, tmp_
 
     with pytest.raises(Unroutable, match=r"managed-settings\.json sets ANTHROPIC_BASE_URL"):
         launch()
+
+
+def test_a_proxy_that_the_gateway_cannot_use_is_named(launch):
+    with pytest.raises(Unroutable, match="proxy"):
+        launch(ALL_PROXY="socks5://127.0.0.1:1")

@@ -21,9 +21,22 @@ from ...faults import contained
 from ...formats.encoding import Json, as_dict, as_list, as_text
 from ...runs.state import ToolCall
 from . import HOST, Gateway
-from .upstreams import ANTHROPIC_API, Env, Unroutable, addresses, clouds_of, is_true, upstreams_of, without_proxy
+from .upstreams import (
+    ANTHROPIC_API,
+    CLOUDS,
+    Env,
+    Unroutable,
+    addresses,
+    clouds_of,
+    is_true,
+    upstreams_of,
+    without_proxy,
+)
 
 SESSION_HEADER, AGENT_HEADER = "x-claude-code-session-id", "x-claude-code-agent-id"
+
+IGNORE_SETTINGS = "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST"
+"""With this variable, Claude Code takes no address or key from its files."""
 
 _AS_WHEN_DIRECT = {
     "ENABLE_TOOL_SEARCH": "true",
@@ -84,6 +97,8 @@ def route_other(gateway: Gateway, command: Sequence[str], env: Env, files: Seque
 
 def read_settings(command: Sequence[str], env: Env, folder: Path) -> list[Settings]:
     """In the order in which they are applied, so the last wins."""
+    if is_true(env.get(IGNORE_SETTINGS)):
+        return []
     home = Path(env.get("USERPROFILE" if os.name == "nt" else "HOME") or os.path.expanduser("~"))
     own = env.get("CLAUDE_CONFIG_DIR")
     repository = next((one for one in (folder, *folder.parents) if os.path.exists(one / ".git")), folder)
@@ -108,9 +123,8 @@ def read_settings(command: Sequence[str], env: Env, folder: Path) -> list[Settin
 
 def _effective(env: Env, files: Sequence[Settings]) -> Env:
     merged = dict(env)
-    if not is_true(env.get("CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST")):  # with which it ignores the files' addresses
-        for file in files:
-            merged |= file.env
+    for file in files:
+        merged |= file.env
     return merged
 
 
@@ -134,7 +148,9 @@ def _clashes(file: Settings, variables: Env) -> list[str]:
 
 
 def _restored(gateway: Gateway, env: Env) -> dict[str, str]:
-    if gateway.upstreams["anthropic"].given not in ("", ANTHROPIC_API) or clouds_of(env):
+    if gateway.upstreams["anthropic"].given not in ("", ANTHROPIC_API) or any(
+        api.is_switched_on(env) for api in CLOUDS
+    ):
         return {}
     return {name: value for name, value in _AS_WHEN_DIRECT.items() if name not in env}
 
@@ -239,7 +255,8 @@ class SubAgents:
         matches = {call_id: len(prompt) for call_id, prompt in self._prompts.items() if prompt in text}
         if not matches:
             return None
-        del self._prompts[call_id := max(matches, key=matches.__getitem__)]
+        # The longest, and of equals the latest, since an earlier call may have been denied.
+        del self._prompts[call_id := max(reversed(matches), key=matches.__getitem__)]
         return self._calls[call_id][1]
 
 

@@ -34,6 +34,9 @@ class Api(NamedTuple):
     """For an API whose requests are signed, unless `key` is set."""
     key: str = ""
 
+    def is_switched_on(self, env: Env) -> bool:
+        return is_true(env.get(f"CLAUDE_CODE_USE_{self.name.upper()}"))
+
 
 CLOUDS = (
     Api(
@@ -61,7 +64,6 @@ CLOUDS = (
     Api("foundry", "ANTHROPIC_FOUNDRY_BASE_URL", "https://{resource}.services.ai.azure.com/anthropic"),
     Api("anthropic_google_cloud", "ANTHROPIC_GOOGLE_CLOUD_BASE_URL", ""),
 )
-"""Claude Code's switch for each is `CLAUDE_CODE_USE_` and its name."""
 
 
 class Upstream:
@@ -76,12 +78,15 @@ class Upstream:
         if api.name == "foundry" and not (self.given or env.get("ANTHROPIC_FOUNDRY_RESOURCE")):
             raise Unroutable(f"Foundry needs ANTHROPIC_FOUNDRY_RESOURCE or {api.variable}")
         self.skip_variable = f"CLAUDE_CODE_SKIP_{api.name.upper()}_AUTH"
-        self.signs = bool(api.aws_service) and not env.get(api.key) and not is_true(env.get(self.skip_variable))
-        """A signature covers the host and the body, so it has to be made here."""
+        is_unsigned = not api.aws_service or env.get(api.key) or is_true(env.get(self.skip_variable))
+        self.signs = api.is_switched_on(env) and not is_unsigned
+        """In Claude Code's place. A signature covers the host and the body, so it has to be made here."""
         if self.signs and find_spec("botocore") is None:
             raise Unroutable("requests to AWS are signed with botocore, which is missing: install otel-claude[bedrock]")
         self._aws: Any = None
         self._proxies: dict[tuple[str, str], str | None] = {}
+        if (proxy := self.proxy(*urlsplit(self.given or api.address)[:2])) and not _is_url(proxy):
+            raise Unroutable("the gateway can use only an http:// or https:// proxy")
 
     def url(self, path: str, headers: Mapping[str, str]) -> str:
         """`path` begins with a slash, and has the query."""
@@ -101,13 +106,17 @@ class Upstream:
             address = address.replace(".com", ".com.cn")
         return address.format(region=region) + path
 
+    def must_sign(self, headers: Mapping[str, str]) -> bool:
+        """A client's own signature is for the gateway's host."""
+        return self.signs or (bool(self.api.aws_service) and headers.get("authorization", "").startswith("AWS4"))
+
     def signed(self, method: str, url: str, headers: dict[str, str], body: bytes) -> dict[str, str]:
         """The headers with a signature of ours. It may block, to fetch credentials."""
         from botocore.auth import SigV4Auth  # type: ignore[import-untyped]
         from botocore.awsrequest import AWSRequest  # type: ignore[import-untyped]
 
         region = self._aws_region(headers)
-        theirs = ("authorization", "x-amz-date", "x-amz-security-token", "x-amz-content-sha256")
+        theirs = ("authorization", "x-api-key", "x-amz-date", "x-amz-security-token", "x-amz-content-sha256")
         request = AWSRequest(method, url, {name: headers[name] for name in headers if name not in theirs}, body)
         credentials = self._aws_session().get_credentials()
         SigV4Auth(credentials and credentials.get_frozen_credentials(), self.api.aws_service, region).add_auth(request)
@@ -116,13 +125,10 @@ class Upstream:
     def proxy(self, scheme: str, host: str) -> str | None:
         """By the variables as they were before the gateway's own host was added."""
         if (scheme, host) not in self._proxies:
-            from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
-
             proxy = _either_case(self._env, f"{scheme}_proxy") or _either_case(self._env, "all_proxy")
             if proxy and "://" not in proxy:
                 proxy = f"http://{proxy}"
-            is_direct = proxy_bypass_environment(host, {"no": _either_case(self._env, "no_proxy")})
-            self._proxies[scheme, host] = None if is_direct else proxy or None
+            self._proxies[scheme, host] = proxy if proxy and not _is_listed(host, self._env) else None
         return self._proxies[scheme, host]
 
     def tls(self) -> ssl.SSLContext:
@@ -168,7 +174,7 @@ def upstreams_of(env: Env) -> dict[str, Upstream]:
 
 
 def clouds_of(env: Env) -> dict[str, Upstream]:
-    return {api.name: Upstream(api, env) for api in CLOUDS if is_true(env.get(f"CLAUDE_CODE_USE_{api.name.upper()}"))}
+    return {api.name: Upstream(api, env) for api in CLOUDS if env.get(api.variable) or api.is_switched_on(env)}
 
 
 def addresses(upstreams: Mapping[str, Upstream], gateway_url: str) -> dict[str, str]:
@@ -200,6 +206,12 @@ def is_true(value: str | None) -> bool:
 
 def _either_case(env: Env, name: str) -> str:
     return env.get(name) or env.get(name.upper()) or ""
+
+
+def _is_listed(host: str, env: Env) -> bool:
+    from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
+    return bool(proxy_bypass_environment(host, {"no": _either_case(env, "no_proxy")}))
 
 
 def _is_url(text: str) -> bool:
