@@ -42,7 +42,7 @@ class Metrics:
             if attempt.is_dropped:
                 points += [(table.REPEATS, 1, (agent,)), (table.REPEAT_COST, bill.nano / NANO, (agent,))]
             if names.tenant:
-                self._meter.route.spenders.add(names.tenant, bill.nano)
+                self._meter.spenders.add(names.tenant, bill.nano)
         self._meter.add(points)
 
     def turn_ended(self, turn: TurnReport) -> None:

@@ -10,7 +10,7 @@ from opentelemetry import metrics, trace
 
 from ..faults import contained, log
 from ..settings import Settings
-from . import export, gauges, otel_route
+from . import export, otel_route
 from .meter import Meter
 from .table import SCOPE
 
@@ -29,7 +29,6 @@ class Backends:
 
     def configure(self, settings: Settings) -> tuple[trace.Tracer, Meter]:
         exporters = self._exporters
-        export.check_endpoint(settings.otlp_endpoint)
         meter = self._scraped_meter(settings)  # the last step that can fail
         app_traces = settings.tracer_provider is not None or exporters.app_has_tracer_provider
         app_meters = settings.meter_provider is not None or exporters.app_has_meter_provider
@@ -45,12 +44,11 @@ class Backends:
         meter_provider = settings.meter_provider or own_meters
         self._providers = settings.tracer_provider, meter_provider
         self._meter = meter or otel_route.meter_for(meter_provider or metrics.get_meter_provider())
-        self._meter.route.read_gauge = gauges.reader(self._meter)
         return trace.get_tracer(SCOPE, tracer_provider=settings.tracer_provider), self._meter
 
     @property
     def is_scraped(self) -> bool:
-        return self._meter is not None and not isinstance(self._meter.route, otel_route.OtelRoute)
+        return self._meter is not None and not isinstance(self._meter, otel_route.OtelMeter)
 
     def flush(self, timeout: float) -> None:
         self.tick()
@@ -74,7 +72,7 @@ class Backends:
         if self._port is not None:
             self._port.tick()
         if self._meter is not None:
-            self._meter.route.refresh()
+            self._meter.tick()
 
     def forked(self) -> None:
         if self._port is not None:
@@ -112,20 +110,20 @@ class Backends:
 
     def _serve(self, address: tuple[str, int], registry: CollectorRegistry, meter: Meter) -> None:
         from .port import Port
-        from .prometheus_route import ScrapeRoute
+        from .prometheus_route import ScrapedMeter
 
         old = self._port
         if old is not None and (old.address, old.registry) == (address, registry):
             return
-        if not isinstance(meter.route, ScrapeRoute):
+        if not isinstance(meter, ScrapedMeter):
             raise ValueError("prometheus_port cannot serve a registry that is already in multiprocess mode")
-        if old is not None and old.address[1] == address[1]:
-            old.close()
+        self.close_port()
+        new = Port(address, registry, meter)
         try:
-            self._port = Port(*address, registry, meter.route)
+            new.open()
         except OSError:
-            if old is not None and old.address[1] == address[1]:
-                self._port = old.reopened()
+            if old is not None:
+                old.open()
+                self._port = old
             raise
-        if old is not None:
-            old.close()
+        self._port = new

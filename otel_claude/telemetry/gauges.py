@@ -2,98 +2,80 @@
 
 from __future__ import annotations
 
-import heapq
+import functools
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
 
 from ..engine import activity
 from ..engine.setup import installed
-from ..faults import contained
-from ..ledger.accounts import Accounts
-from ..ledger.budgets import Balance, shown_key
+from ..faults import report_fault
+from ..ledger.budgets import shown_key
 from ..pricing import NANO
 from . import table
-from .meter import Labels, Meter, Reader, label_text
+from .meter import Labels, Meter, Point, Snapshot, label_text
 
-_Points = Iterator[tuple[Labels, float]]
-_MANY, _REUSED_SECONDS = 100, 2
-
-
-def reader(meter: Meter) -> Reader:
-    now = _recent_activity()
-
-    @contained
-    def read(metric: table.Metric) -> dict[Labels, float]:
-        if metric.from_ledger:
-            accounts = installed.active.accounts if installed.active else None
-            return {} if accounts is None else dict(_of_ledger(accounts, metric))
-        if metric is table.FASTEST_SPENDERS:
-            return _fastest_spenders(meter)
-        values: dict[Labels, list[float]] = {}
-        for labels, value in _of_activity(meter, now(), metric):
-            values.setdefault(meter.folded(metric, labels), []).append(value)
-        return {labels: table.COMBINE[metric.combined_by](found) for labels, found in values.items()}
-
-    return lambda metric: (read(metric) or {}).items()
+_Readings = Iterator[tuple[table.Metric, float | None, Labels]]
 
 
-def _recent_activity() -> Callable[[], activity.Activity]:
-    """Each gauge asks, and a shared port collects twice a second. So one look at many runs serves for a while."""
-    kept: activity.Activity | None = None
-    until = 0.0
-
-    def now() -> activity.Activity:
-        nonlocal kept, until
-        if (found := kept) is None or time.monotonic() > until:
-            found = activity.now()
-            kept = found if len(found.runs) + len(found.calls) > _MANY else None
-            until = time.monotonic() + _REUSED_SECONDS
-        return found
-
-    return now
+def of_process(meter: Meter) -> Snapshot:
+    """With all that it has recorded. Its gauges lapse in 10 to 15 s, so that a dead worker has no calls in flight."""
+    return meter.recorded() | _snapshot(_activity(meter), time.time() // 5 * 5 + 15)
 
 
-def _of_ledger(accounts: Accounts, metric: table.Metric) -> _Points:
-    balances = accounts.fullest()
-    if metric is table.STORE_UP:
-        yield (), 0 if accounts.ledger.down else 1
+def of_ledger() -> Snapshot:
+    return _snapshot(_balances(), float("inf"))
+
+
+def _snapshot(readings: _Readings, lapses_at: float) -> Snapshot:
+    series: dict[tuple[table.Metric, Labels], list[float]] = defaultdict(list)
+    try:
+        for metric, value, labels in readings:
+            if value is not None:
+                series[metric, labels].append(value)
+    except Exception as error:
+        report_fault("Reading a gauge", error)
+    found: Snapshot = {}
+    for (metric, labels), values in series.items():
+        point = Point(labels, table.COMBINE[metric.combined_by](values), lapses_at=lapses_at)
+        found.setdefault(metric.name, []).append(point)
+    return found
+
+
+def _balances() -> _Readings:
+    if (setup := installed.active) is None or setup.accounts is None:
         return
-    for balance in balances:
-        if (value := _value(balance, metric)) is not None:
-            yield (label_text(balance.budget), label_text(shown_key(balance.key) or ""), balance.unit), value
+    for balance in setup.accounts.fullest():
+        labels = label_text(balance.budget), label_text(shown_key(balance.key) or ""), balance.unit
+        yield table.BUDGET_SPENT, balance.spent, labels
+        yield table.BUDGET_HELD, balance.held, labels
+        yield table.BUDGET_LIMIT, balance.limit, labels
+        yield table.BUDGET_REFUSED, balance.refused, labels
+        yield table.BUDGET_RESET, balance.resets_at.timestamp() if balance.resets_at else None, labels
+    yield table.STORE_UP, 0 if setup.accounts.ledger.down else 1, ()
 
 
-def _value(balance: Balance, metric: table.Metric) -> float | None:
-    return {
-        table.BUDGET_SPENT: balance.spent,
-        table.BUDGET_HELD: balance.held,
-        table.BUDGET_LIMIT: balance.limit,
-        table.BUDGET_REFUSED: balance.refused,
-        table.BUDGET_RESET: balance.resets_at.timestamp() if balance.resets_at else None,
-    }[metric]
-
-
-def _of_activity(meter: Meter, now: activity.Activity, metric: table.Metric) -> _Points:
-    if metric is table.RUNS_IN_FLIGHT:
-        for run in now.runs:
-            yield (run.name or table.UNNAMED,), 1
-    elif metric in (table.TOOLS_IN_FLIGHT, table.OLDEST_TOOL):
-        for tool in now.tools:
-            name = tool.name if tool.is_declared else meter.undeclared_tool(tool.name)
-            yield (name, tool.run.name or table.UNNAMED, tool.state), tool.seconds if metric.unit == "s" else 1
-    elif metric in (table.RATE_LIMIT, table.RATE_LIMIT_REMAINING):
-        for one in activity.rate_limits(installed.active) if installed.active else ():
-            yield (one.model, one.kind), one.limit if metric is table.RATE_LIMIT else one.remaining
-    else:
-        for call in now.calls:
-            values = {table.CALLS_IN_FLIGHT: 1, table.OLDEST_CALL: call.seconds, table.LONGEST_SILENCE: call.silence}
-            yield (call.model, call.run.name or table.UNNAMED, call.state), values[metric]
-
-
-def _fastest_spenders(meter: Meter) -> dict[Labels, float]:
-    spent = meter.route.spenders.totals()
+def _activity(meter: Meter) -> _Readings:
+    now, folded = activity.now(), functools.cache(meter.folded)
+    for run in now.runs:
+        yield table.RUNS_IN_FLIGHT, 1, folded(table.RUNS_IN_FLIGHT, (run.name or table.UNNAMED,))
+    for call in now.calls:
+        labels = folded(table.CALLS_IN_FLIGHT, (call.model, call.run.name or table.UNNAMED, call.state))
+        yield table.CALLS_IN_FLIGHT, 1, labels
+        yield table.OLDEST_CALL, call.seconds, labels
+        yield table.LONGEST_SILENCE, call.silence, labels
+    for tool in now.tools:
+        name = tool.name if tool.is_declared else meter.undeclared_tool(tool.name)
+        labels = folded(table.TOOLS_IN_FLIGHT, (name, tool.run.name or table.UNNAMED, tool.state))
+        yield table.TOOLS_IN_FLIGHT, 1, labels
+        yield table.OLDEST_TOOL, tool.seconds, labels
+    for limit in activity.rate_limits(installed.active) if installed.active else ():
+        labels = folded(table.RATE_LIMIT, (limit.model, limit.kind))
+        yield table.RATE_LIMIT, limit.limit, labels
+        yield table.RATE_LIMIT_REMAINING, limit.remaining, labels
+    spent = meter.spenders.totals()
     for run, nano in activity.being_written():
         if run.tenant:
             spent[run.tenant] += nano
-    fastest = heapq.nlargest(table.MOST_SPENDERS, spent, key=spent.__getitem__)
-    return {(label_text(tenant),): spent[tenant] / NANO for tenant in fastest}
+    for tenant, nano in spent.most_common(table.MOST_SPENDERS):
+        yield table.FASTEST_SPENDERS, nano / NANO, (label_text(tenant),)

@@ -1,6 +1,6 @@
 """Records points, and keeps the number of series bounded.
 
-A series is a plain running total, which costs a call almost nothing. A route reads it when metrics are collected.
+A series is a plain running total, which costs a call almost nothing. It is read when metrics are collected.
 """
 
 from __future__ import annotations
@@ -12,8 +12,7 @@ import time
 import weakref
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -27,16 +26,11 @@ if TYPE_CHECKING:
 Labels = tuple[str, ...]
 """Values, in the order of the metric's labels. An empty one is left out."""
 Points = list[tuple[Metric, float, Labels]]
-Reader = Callable[[Metric], Iterable[tuple[Labels, float]]]
 
 _EXEMPLAR_SECONDS = 1  # a scrape takes one for each bucket, and they come less often than this
 _MINUTES, _MOST_TENANTS = 5, 10_000
 _LONGEST_LABEL = 128
 _lock = threading.RLock()
-
-
-class Series(Protocol):
-    def add(self, value: float, span: Span | None, /) -> None: ...
 
 
 class Exemplar(Struct, array_like=True, gc=False):
@@ -56,11 +50,21 @@ class Point(Struct, array_like=True):
     lapses_at: float = math.inf
 
 
-class Total:
-    __slots__ = ("value",)
+Snapshot = dict[str, list[Point]]
+"""By the metric's name."""
 
-    def __init__(self) -> None:
-        self.value: float = 0
+
+class Series:
+    def add(self, value: float, span: Span | None) -> None:
+        raise NotImplementedError
+
+    def point(self, labels: Labels) -> Point | None:
+        """`None` if it has lapsed, or if a library keeps it."""
+        return None
+
+
+class Total(Series):
+    value: float = 0
 
     def add(self, value: float, span: Span | None) -> None:
         with _lock:
@@ -70,7 +74,7 @@ class Total:
         return Point(labels, self.value)
 
 
-class Peak:
+class Peak(Series):
     """The largest value of this period and the one before; with no period, of all time."""
 
     def __init__(self, period: float | None) -> None:
@@ -89,9 +93,7 @@ class Peak:
         return None if value < 0 else Point(labels, value, lapses_at=(period + 2) * self._period)
 
 
-class Buckets:
-    __slots__ = ("_bounds", "_counts", "_latest", "_sum")
-
+class Buckets(Series):
     def __init__(self, bounds: tuple[float, ...]) -> None:
         self._bounds, self._counts, self._sum = bounds, [0] * (len(bounds) + 1), 0.0
         self._latest: dict[int, tuple[SpanContext, float, float]] = {}
@@ -140,46 +142,11 @@ class Spenders:
         return {minute: spent for minute, spent in self._minutes.items() if minute > now - _MINUTES}
 
 
-class Route:
-    """Where points go. This base keeps totals, for a subclass to hand to its collector."""
+class Meter:
+    """Keeps the totals. A subclass hands them to its library."""
 
     def __init__(self) -> None:
-        self.read_gauge: Reader = lambda metric: ()
-        self.spenders = Spenders()
-        self._totals: dict[Metric, dict[Labels, Total | Peak | Buckets]] = {}
-
-    def series(self, metric: Metric, labels: Labels) -> Series:
-        """Called once for each series."""
-        made: Total | Peak | Buckets
-        if metric.kind == "counter":
-            made = Total()
-        elif metric.kind == "gauge":
-            made = Peak(metric.lasts)
-        else:
-            made = Buckets(metric.buckets)
-        return self._totals.setdefault(metric, {}).setdefault(labels, made)
-
-    def points(self, metric: Metric) -> list[Point]:
-        if metric.from_ledger:
-            return [Point(labels, value) for labels, value in self.read_gauge(metric)]
-        if metric.is_live:  # it lapses in 10 to 15 s, so that a worker that has died has no calls in flight
-            lapses_at = time.time() // 5 * 5 + 15
-            return [Point(labels, value, lapses_at=lapses_at) for labels, value in self.read_gauge(metric)]
-        series = self._totals.get(metric, {}).copy()
-        return [point for labels, one in series.items() if (point := one.point(labels)) is not None]
-
-    def refresh(self) -> None:
-        """Called now and then, for a route that is never asked for its points."""
-
-    def forget(self) -> None:
-        """In a forked child: the parent reports these totals itself."""
-        self._totals, self.spenders = {}, Spenders()
-
-
-class Meter:
-    def __init__(self, route: Route) -> None:
-        self.route = route
-        self._start_afresh()
+        self.start_afresh()
         _meters.add(self)
 
     def add(self, points: Points, span: Span | None = None) -> None:
@@ -204,13 +171,27 @@ class Meter:
         with _lock:
             return tuple(self._fold(name, value) for name, value in zip(metric.labels, labels, strict=True))
 
+    def recorded(self) -> Snapshot:
+        return {
+            metric.name: [point for labels, one in series.copy().items() if (point := one.point(labels))]
+            for metric, series in self._bound.items()
+        }
+
+    def tick(self) -> None:
+        """For a meter that is never asked for its points."""
+
+    def _new_series(self, metric: Metric, labels: Labels) -> Series:
+        if metric.kind == "counter":
+            return Total()
+        return Peak(metric.lasts) if metric.kind == "gauge" else Buckets(metric.buckets)
+
     def _bind(self, metric: Metric, labels: Labels) -> Series:
         with _lock:
             bound, kept = self._bound[metric], self.folded(metric, labels)
             if kept not in bound and len(bound) >= MOST_SERIES:
                 kept = tuple(OTHER if n in LABEL_CAPS and v else v for n, v in zip(metric.labels, kept, strict=True))
             if kept not in bound:
-                bound[kept] = self.route.series(metric, kept)
+                bound[kept] = self._new_series(metric, kept)
             return bound[kept]
 
     def _fold(self, name: str, value: str) -> str:
@@ -223,10 +204,12 @@ class Meter:
         seen.add(value)
         return value
 
-    def _start_afresh(self) -> None:
+    def start_afresh(self) -> None:
+        """Also in a forked child, whose parent reports the totals so far itself."""
         self._bound: dict[Metric, dict[Labels, Series]] = {metric: {} for metric in METRICS}
         self._seen: dict[str, set[str]] = {name: set() for name in LABEL_CAPS}
         self._undeclared: set[str] = set()
+        self.spenders = Spenders()
 
 
 def label_text(value: str) -> str:
@@ -245,8 +228,7 @@ def _drop_inherited_totals() -> None:
     global _lock
     _lock = threading.RLock()
     for meter in list(_meters):
-        meter._start_afresh()
-        meter.route.forget()
+        meter.start_afresh()
 
 
 forks.in_child(_drop_inherited_totals)

@@ -13,15 +13,14 @@ from opentelemetry import metrics, trace
 
 from .. import forks
 from ..faults import contained
-from .meter import Labels, Meter, Route, Series
+from . import gauges
+from .meter import Labels, Meter, Series, Snapshot
 from .table import METRICS, SCOPE, Metric
 
 _LOOKBACK_SECONDS = 300
 
 
-class _Histogram:
-    __slots__ = ("_attributes", "_record")
-
+class _Histogram(Series):
     def __init__(self, instrument: metrics.Histogram, attributes: dict[str, str]) -> None:
         self._record, self._attributes = instrument.record, attributes
 
@@ -29,14 +28,13 @@ class _Histogram:
         self._record(value, self._attributes, None if span is None else trace.set_span_in_context(span))
 
 
-class OtelRoute(Route):
+class OtelMeter(Meter):
     """Only histograms are recorded in the call. Counters and gauges are observed at collection."""
 
     def __init__(self, provider: metrics.MeterProvider) -> None:
-        super().__init__()
         meter = provider.get_meter(SCOPE)
         self._instruments: dict[Metric, Any] = {}
-        self._last_seen: dict[Metric, dict[Labels, float]] = {}
+        super().__init__()
         for metric in METRICS:
             made: object
             if metric.kind == "histogram":
@@ -48,18 +46,23 @@ class OtelRoute(Route):
                 made = create(metric.name, [partial(self._observe, metric)], metric.unit, metric.description)
             self._instruments[metric] = made
 
-    def series(self, metric: Metric, labels: Labels) -> Series:
+    def _new_series(self, metric: Metric, labels: Labels) -> Series:
         if metric.kind == "histogram":
             return _Histogram(self._instruments[metric], _attributes(metric, labels))
-        return super().series(metric, labels)
+        return super()._new_series(metric, labels)
 
-    def forget(self) -> None:
-        super().forget()
-        self._last_seen = {}
-        _start_afresh(list(self._instruments.values()))
+    def start_afresh(self) -> None:
+        super().start_afresh()
+        self._last_seen: dict[Metric, dict[Labels, float]] = {}
+        self._unread: Snapshot = {}
+        if self._instruments:
+            _clear_inherited(list(self._instruments.values()))
 
     def _observe(self, metric: Metric, _: metrics.CallbackOptions) -> Iterable[metrics.Observation]:
-        values = {point.labels: point.value for point in self.points(metric)}
+        if (points := self._unread.pop(metric.name, None)) is None:  # the first of a collection reads for them all
+            self._unread = gauges.of_process(self) | gauges.of_ledger()
+            points = self._unread.pop(metric.name)
+        values = {point.labels: point.value for point in points}
         if metric.is_live:  # Prometheus goes on showing a pushed series that has gone, so that is sent as 0 for a while
             now, before = time.monotonic(), self._last_seen.get(metric, {})
             recent = {labels: at for labels, at in before.items() if now - at < _LOOKBACK_SECONDS}
@@ -73,7 +76,7 @@ def _attributes(metric: Metric, labels: Labels) -> dict[str, str]:
 
 
 @contained
-def _start_afresh(instruments: list[Any]) -> None:
+def _clear_inherited(instruments: list[Any]) -> None:
     """The OpenTelemetry SDK hands a forked child its sums, and the locks of a collection that was under way.
 
     The child would report the sums again, and hang on the locks. There is no public way to clear either.
@@ -101,9 +104,9 @@ def meter_for(provider: metrics.MeterProvider) -> Meter:
     global _global_meter
     if provider is metrics.get_meter_provider():
         # Instruments made before the application set its provider have since moved to it.
-        _global_meter = _global_meter or _meters.get(id(provider)) or Meter(OtelRoute(provider))
+        _global_meter = _global_meter or _meters.get(id(provider)) or OtelMeter(provider)
         return _global_meter
     if id(provider) not in _meters:
-        _meters[id(provider)] = Meter(OtelRoute(provider))
+        _meters[id(provider)] = OtelMeter(provider)
         weakref.finalize(provider, _meters.pop, id(provider))
     return _meters[id(provider)]

@@ -16,43 +16,37 @@ from prometheus_client.samples import Exemplar
 from prometheus_client.utils import floatToGoString
 
 from .. import forks
-from .meter import Labels, Meter, Point, Route, Series
+from . import gauges
+from .meter import Labels, Meter, Series
 from .table import FASTEST_SPENDERS, LABEL_CAPS, METRICS, TENANT, Metric, prometheus_label
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
-Points = dict[str, list[Point]]
-"""By the metric's name."""
+    from .port import Workers
 
 
-class ScrapeRoute(Route):
+class ScrapedMeter(Meter):
     """A collector that reads the totals when it is scraped."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.totals: Callable[[], Points] = self.snapshot
-        """What a scrape shows. A shared port replaces it with the sum over its workers."""
+    workers: Workers | None = None
+    """While it is served on a shared port, a scrape shows their sum."""
+
+    def start_afresh(self) -> None:
+        super().start_afresh()
         self.handed_over: dict[object, bytes] = {}
         """The totals that stayed in the sum of each shared port that this process has left."""
-
-    def forget(self) -> None:
-        super().forget()
-        self.handed_over.clear()
-
-    def snapshot(self) -> Points:
-        return {metric.name: self.points(metric) for metric in METRICS if not metric.from_ledger}
 
     def describe(self) -> list[Family]:
         return [_family(metric) for metric in METRICS]
 
     def collect(self) -> Iterator[Family]:
-        totals = self.totals()
+        totals = (self.workers.totals() if self.workers else gauges.of_process(self)) | gauges.of_ledger()
         for metric in METRICS:
             family, name = _family(metric), metric.prometheus_name
             label_names = [prometheus_label(label) for label in metric.labels]
             bounds = [*map(floatToGoString, metric.buckets), "+Inf"]
-            for point in self.points(metric) if metric.from_ledger else totals[metric.name]:
+            for point in totals[metric.name]:
                 labels = {label: value for label, value in zip(label_names, point.labels, strict=True) if value}
                 if metric.kind != "histogram":
                     family.add_sample(name, labels, point.value)
@@ -71,7 +65,7 @@ def _family(metric: Metric) -> Family:
     return Family(metric.prometheus_name.removesuffix("_total"), metric.description, metric.kind)
 
 
-class _Child:
+class _Child(Series):
     def __init__(self, record: Callable[[float], None]) -> None:
         self._record = record
 
@@ -80,7 +74,7 @@ class _Child:
             self._record(value)
 
 
-class MultiprocessRoute(Route):
+class MultiprocessMeter(Meter):
     """For an application in prometheus_client's multiprocess mode, whose endpoint reads files and no collectors.
 
     The metrics are in no registry: beside a `MultiProcessCollector`, each would be served twice. Every write in
@@ -101,27 +95,30 @@ class MultiprocessRoute(Route):
             else:
                 self._families[metric] = Gauge(*common, registry=None, multiprocess_mode=_mode(metric))
 
-    def series(self, metric: Metric, labels: Labels) -> Series:
+    def _new_series(self, metric: Metric, labels: Labels) -> Series:
         if metric.kind == "gauge":
-            return super().series(metric, labels)
+            return super()._new_series(metric, labels)
         with forks.held_off:
             child = self._families[metric].labels(*labels)
         return _Child(child.inc if metric.kind == "counter" else child.observe)
 
-    def refresh(self) -> None:
+    def tick(self) -> None:
         """That mode cannot remove a series, so one that has gone is set to 0, or to NaN where 0 would be news."""
-        values = {(m, point.labels): point.value for m in METRICS if m.kind == "gauge" for point in self.points(m)}
-        values = {series: value for series, value in values.items() if self._is_worth_a_series(*series, value)}
+        found = gauges.of_process(self) | gauges.of_ledger()
+        values = {
+            (metric, point.labels): point.value
+            for metric in METRICS
+            for point in found[metric.name]
+            if metric is not FASTEST_SPENDERS or self._is_worth_a_series(point.labels, point.value)
+        }
         gone = {(metric, labels): math.nan if metric.from_ledger else 0.0 for metric, labels in self._shown}
         for (metric, labels), value in (gone | values).items():
             with forks.held_off:
                 (self._families[metric].labels(*labels) if labels else self._families[metric]).set(value)
         self._shown = set(values)
 
-    def _is_worth_a_series(self, metric: Metric, labels: Labels, value: float) -> bool:
+    def _is_worth_a_series(self, labels: Labels, value: float) -> bool:
         """Sooner or later every tenant is among the fastest spenders, and here its series would stay."""
-        if metric is not FASTEST_SPENDERS:
-            return True
         if len(self._spenders) < LABEL_CAPS[TENANT]:
             self._spenders.add(labels)
         return labels in self._spenders or value >= 1
@@ -141,12 +138,10 @@ def meter_for(registry: CollectorRegistry, own_port: bool) -> Meter:
         if "PROMETHEUS_MULTIPROC_DIR" in os.environ and not own_port:
             _meters[registry] = _multiprocess_meter()
         else:
-            registry.register(route := ScrapeRoute())
-            _meters[registry] = Meter(route)
+            registry.register(meter := ScrapedMeter())
+            _meters[registry] = meter
     return _meters[registry]
 
 
-@functools.cache
-def _multiprocess_meter() -> Meter:
-    """One for the process, whatever the registry: two would overwrite each other in its files."""
-    return Meter(MultiprocessRoute())
+_multiprocess_meter = functools.cache(MultiprocessMeter)
+"""One for the process, whatever the registry: two would overwrite each other in its files."""
