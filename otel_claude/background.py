@@ -23,7 +23,7 @@ TICK_SECONDS = 0.5
 _LAST_WORK_SECONDS = 15
 
 _chores: list[Callable[[], object]] = []
-_deferred: deque[Callable[[], object]] = deque()
+deferred: deque[Callable[[], object]] = deque()
 _draining = threading.RLock()
 _collecting_thread: int | None = None
 _thread: threading.Thread | None = None
@@ -75,21 +75,21 @@ def start() -> None:
 def outside_collector(work: Callable[[], object]) -> None:
     """Do `work` now, or soon if the garbage collector is the caller."""
     if _collecting_thread is not None and _collecting_thread == threading.get_ident():
-        _deferred.append(work)
+        deferred.append(work)
     else:
         work()
 
 
 def catch_up() -> None:
     """Return once the work deferred so far is done."""
-    if _deferred and _collecting_thread != threading.get_ident():
+    if deferred and _collecting_thread != threading.get_ident():
         with _draining:
-            while _deferred:
-                work = _deferred[0]  # left in place meanwhile, so that other callers wait for it
-                _deferred[0] = _nothing
+            while deferred:
+                work = deferred[0]  # left in place meanwhile, so that other callers wait for it
+                deferred[0] = _nothing
                 contained(work)()
-                if _deferred and _deferred[0] is _nothing:
-                    _deferred.popleft()
+                if deferred and deferred[0] is _nothing:
+                    deferred.popleft()
 
 
 def _nothing() -> None:
@@ -112,7 +112,7 @@ def _keep_house() -> None:
 def _reset() -> None:
     global _thread, _draining, _collecting_thread
     _thread, _draining, _collecting_thread = None, threading.RLock(), None
-    _deferred.clear()
+    deferred.clear()
 
 
 forks.in_child(_reset)

@@ -26,6 +26,14 @@ class Stop(Struct, frozen=True):
     """The text for the later calls of its run, where `text` is about one reply."""
 
 
+FAULT = Stop(
+    "fault",
+    None,
+    0,
+    "Stopped: otel-claude had a fault of its own, and could not hold this call to its cap. Its log says where.",
+)
+
+
 class LimitExceeded(Exception):
     """A turn was refused before it was sent, or its reply ran into a cap.
 

@@ -26,12 +26,11 @@ import wrapt
 from msgspec.structs import replace
 
 from .. import hooks
+from ..call import Attempt, Sender, Turn, must_refuse
 from ..context import origin
 from ..context.block import Run
 from ..context.scope import attach_span, current_span
 from ..engine import conversations, tools
-from ..engine.attempt import Attempt
-from ..engine.failing import FAULT, must_refuse
 from ..engine.inputs import ANTHROPIC, BEDROCK, Delivery, Endpoint
 from ..engine.rounds import TOOL_ERROR
 from ..engine.setup import installed
@@ -42,10 +41,9 @@ from ..hooks import Args, Function, Hook, Kwargs, Unfit
 from ..observers import spans
 from ..offload import finished, in_background
 from ..runs.state import RunState, ToolCall
-from ..stop import LimitExceeded
+from ..stop import FAULT, LimitExceeded
 from .gateway import Gateway, claude_code, is_capped, seconds_to_retry
 from .gateway.upstreams import Unroutable
-from .sender import InTurn, Sender, begin_turn
 
 _QUERY, _TRANSPORT = "claude_agent_sdk._internal.query", "claude_agent_sdk._internal.transport.subprocess_cli"
 _OURS = "_otel_claude"
@@ -342,8 +340,8 @@ def _charge(model: str, counts: Counter[str]) -> None:
     short = max(0, counts["cache_creation_input_tokens"] - counts["ephemeral_1h_input_tokens"])
     usage |= {"cache_creation": {**counts, "ephemeral_5m_input_tokens": short}, "server_tool_use": dict(counts)}
     body, provider = {"model": model, "max_tokens": 0, "messages": []}, BEDROCK if "anthropic." in model else ANTHROPIC
-    if (turn := begin_turn(partial(Endpoint, provider), body)) is not None:
-        with InTurn(turn):
+    if (turn := Turn.begin(partial(Endpoint, provider), body)) is not None:
+        with turn:
             _Totals(turn, body, Delivery(can_change=False)).charge({"model": model, "content": [], "usage": usage})
 
 
@@ -362,7 +360,7 @@ def _failing_closed() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if must_refuse("Hooking the Agent SDK", error, installed.latest, list(filter(None, [origin().run]))):
+        if must_refuse("Hooking the Agent SDK", error, installed.latest, origin()):
             raise LimitExceeded(FAULT.text, reason=FAULT.reason) from None
 
 

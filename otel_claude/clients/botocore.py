@@ -14,16 +14,14 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from .. import hooks
+from ..call import Attempt, Sender, Turn, sending
 from ..context.scope import note_stream
-from ..engine.attempt import Attempt
 from ..engine.inputs import BEDROCK, Delivery
 from ..engine.streams import ReplyWatch
-from ..engine.turn import Turn
 from ..formats.encoding import Json, as_dict, decode
+from ..formats.errors import error_type, is_gateways_timeout, may_be_billed, status_type
 from ..hooks import Args, Function, Hook, Kwargs
-from .errors import error_type, is_gateways_timeout, may_be_billed, status_type
 from .httpx import is_passed_on
-from .sender import InTurn, Sender, begin_turn, is_sending
 from .tap import AsyncTap, SyncTap
 from .wire import ENDINGS, WireCall, WireEndpoint, recognise
 
@@ -57,7 +55,7 @@ def _send_request(original: Function, endpoint: Any, args: Args, kwargs: Kwargs)
     turn = _begin(endpoint, BotocoreSender, *args, **kwargs)
     if turn is None:
         return original(*args, **kwargs)
-    with InTurn(turn):
+    with turn:
         return original(*args, **kwargs)
 
 
@@ -65,15 +63,15 @@ async def _async_send_request(original: Function, endpoint: Any, args: Args, kwa
     turn = _begin(endpoint, AiobotocoreSender, *args, **kwargs)
     if turn is None:
         return await original(*args, **kwargs)
-    with InTurn(turn):
+    with turn:
         return await original(*args, **kwargs)
 
 
 def _begin(
-    sending: Any, kind: type[BotocoreSender], request_dict: Json, operation_model: Any, *_: object, **__: object
+    client: Any, kind: type[BotocoreSender], request_dict: Json, operation_model: Any, *_: object, **__: object
 ) -> Turn | None:
-    """`sending` is botocore's endpoint. Raises `LimitExceeded`."""
-    if operation_model.name not in _OPERATIONS or (is_sending.get() and is_passed_on()):
+    """`client` is botocore's endpoint. Raises `LimitExceeded`."""
+    if operation_model.name not in _OPERATIONS or (sending.get() and is_passed_on()):
         return None
     url, context = urlsplit(request_dict["url"]), request_dict["context"]
     server = url.hostname or "", url.port or (80 if url.scheme == "http" else 443)
@@ -81,15 +79,15 @@ def _begin(
     if wire is None:
         return None
     endpoint = WireEndpoint(BEDROCK, context.get("client_region") or "", *server, wire)
-    turn = begin_turn(lambda: endpoint, wire.body)
+    turn = Turn.begin(lambda: endpoint, wire.body)
     if turn is not None:
         context[_CALL] = _Call(turn, wire, endpoint, request_dict)
-        sending._get_response = partial(_get_response, sending, kind)  # on this one only, so other services pay nothing
+        client._get_response = partial(_get_response, client, kind)  # on this one only, so other services pay nothing
     return turn
 
 
-def _get_response(sending: Any, kind: type[BotocoreSender], request: Any, operation_model: Any, context: Json) -> Any:
-    send = partial(type(sending)._get_response, sending, operation_model=operation_model, context=context)
+def _get_response(client: Any, kind: type[BotocoreSender], request: Any, operation_model: Any, context: Json) -> Any:
+    send = partial(type(client)._get_response, client, operation_model=operation_model, context=context)
     call: _Call | None = context.get(_CALL)
     if call is None:
         return send(request)
@@ -102,7 +100,7 @@ def _get_response(sending: Any, kind: type[BotocoreSender], request: Any, operat
         can_repeat=not call.wire.is_stream,
         timeout=context["client_config"].read_timeout,
     )
-    sign = partial(sending.create_request, operation_model=operation_model)
+    sign = partial(client.create_request, operation_model=operation_model)
     sender = kind(call.turn, call.wire.body, delivery, call, request, sign, send)
     return sender.async_send() if delivery.is_async else sender.send()
 

@@ -10,17 +10,16 @@ from types import FrameType
 from typing import Any
 
 from .. import hooks
+from ..call import Attempt, Sender, Turn, sending
 from ..context import origin
-from ..engine.attempt import Attempt
 from ..engine.inputs import Delivery, Origin
 from ..faults import contained
 from ..formats.apis import WholeReader
 from ..formats.encoding import Json
+from ..formats.errors import status_type
 from ..formats.stream import BodyReader
 from ..hooks import Args, Function, Hook, Kwargs
 from . import responses, routed
-from .errors import status_type
-from .sender import InTurn, Sender, begin_turn, is_sending, watch_beneath_hooks
 from .wire import ENDINGS, SHARED_ENDINGS, WireCall, WireEndpoint, platform_of, recognise
 
 _KEYS = ("x-api-key", "api-key", "authorization")
@@ -55,7 +54,7 @@ def _send(original: Function, client: Any, args: Args, kwargs: Kwargs) -> Any:
     if sender is None:
         at = time.time_ns()
         return _overheard(request, original(*args, **kwargs), at, is_async=False)
-    with InTurn(sender.turn):
+    with sender.turn:
         response = sender.send()
     if not (kwargs.get("stream") or response.is_closed):
         try:
@@ -78,7 +77,7 @@ async def async_metered(original: Function, args: Args, kwargs: Kwargs, client: 
     if sender is None:
         at = time.time_ns()
         return _overheard(request, await original(*args, **kwargs), at, is_async=True)
-    with InTurn(sender.turn):
+    with sender.turn:
         response = await sender.async_send()
     if not (kwargs.get("stream") or response.is_closed):
         try:
@@ -91,7 +90,7 @@ async def async_metered(original: Function, args: Args, kwargs: Kwargs, client: 
 def _may_be_claude(args: Args, kwargs: Kwargs) -> bool:
     """All that any other request costs."""
     request: Any = args[0] if args else kwargs.get("request")
-    if getattr(request, "method", None) != "POST" or (is_sending.get() and is_passed_on()):
+    if getattr(request, "method", None) != "POST" or (sending.get() and is_passed_on()):
         return False
     return bool(request.url.path.endswith(ENDINGS))
 
@@ -115,7 +114,7 @@ def _begin(original: Function, client: Any, request: Any, kwargs: Kwargs, is_asy
     if call is None:
         return None
     headers = dict(request.headers.items())
-    if (turn := begin_turn(partial(HttpxEndpoint.of, call, request.url, headers), call.body)) is None:
+    if (turn := Turn.begin(partial(HttpxEndpoint.of, call, request.url, headers), call.body)) is None:
         return None
     is_whole = not (call.is_stream or kwargs.get("stream"))
     delivery = Delivery(
@@ -131,7 +130,7 @@ def _begin(original: Function, client: Any, request: Any, kwargs: Kwargs, is_asy
     if call.is_stream:  # so that we see it as it comes, even where the caller reads it whole
         options["stream"] = True
         if client is not None:
-            watch_beneath_hooks(client, is_async)
+            responses.watch_beneath_hooks(client, is_async)
     return HttpxSender(turn, call.body, delivery, call, request, partial(original, **options), client)
 
 
@@ -153,9 +152,9 @@ def _charge(request: Any, place: Origin | None, at: int, is_async: bool, respons
     if call is None:
         return
     endpoint = partial(HttpxEndpoint.of, call, request.url, dict(request.headers.items()))
-    if (turn := begin_turn(endpoint, call.body, place=place, at=at)) is not None:
+    if (turn := Turn.begin(endpoint, call.body, origin=place, at=at)) is not None:
         delivery = Delivery(is_async=is_async, is_stream=call.is_stream, can_change=False)
-        with InTurn(turn):
+        with turn:
             HttpxSender(turn, call.body, delivery, call, request, lambda _: response).charge(response)
 
 

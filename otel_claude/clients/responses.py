@@ -8,14 +8,15 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
+from ..call import Attempt, State, sending
 from ..context.scope import note_stream
-from ..engine.attempt import Attempt, State
 from ..engine.inputs import ANTHROPIC, BEDROCK, Endpoint
 from ..engine.streams import ReplyWatch
+from ..faults import contained
 from ..formats.encoding import Json
+from ..formats.errors import is_gateways_timeout, status_type
 from ..formats.reply import Reply, read_body
 from ..formats.stream import BedrockReader, BodyReader, EventReader
-from .errors import is_gateways_timeout, status_type
 from .tap import tap
 
 NewReader = Callable[[Attempt, str], BodyReader]
@@ -38,6 +39,26 @@ def can_close(client: Any, endpoint: Endpoint, sent: Json) -> bool:
     return not may_use_http2 and client not in _cannot_close
 
 
+def watch_beneath_hooks(client: Any, is_async: bool) -> None:
+    """A response hook of an httpx client may read the whole stream, so one of ours goes before it."""
+    hooks, ours = client.event_hooks["response"], _async_watch_early if is_async else _watch_early
+    if hooks and hooks[0] is not ours:
+        client.event_hooks["response"] = [ours, *(hook for hook in hooks if hook is not ours)]
+
+
+@contained
+def _watch_early(response: Any) -> None:
+    attempt = sending.get()
+    if attempt is None or not (attempt.delivery.is_stream and response.is_success):
+        return
+    if "event" in response.headers.get("content-type", ""):
+        attempt.sender.watch_early(attempt, response)
+
+
+async def _async_watch_early(response: Any) -> None:
+    _watch_early(response)
+
+
 def messages_reader(attempt: Attempt, media: str) -> BodyReader:
     is_stream = attempt.delivery.is_stream
     if is_stream and attempt.turn.endpoint.provider == BEDROCK and "event-stream" not in media:
@@ -51,10 +72,10 @@ def meter(
     client: Any,
     read: Callable[[bytes], Reply] = read_body,
     new_reader: NewReader = messages_reader,
-) -> ReplyWatch | None:
-    """The watch on its body, if that has yet to be read."""
+) -> None:
+    """Settle the attempt, or give it a watch if its body has yet to be read."""
     if attempt.watch is not None or attempt.state is not State.SENT:  # it was met beneath the hooks
-        return attempt.watch  # type: ignore[no-any-return]
+        return
     status = response.status_code
     if status < 500:  # an outage says nothing of the rate limits
         attempt.turn.heard(response.headers)
@@ -62,12 +83,12 @@ def meter(
         body = response.content if response.is_closed else None
         is_billed = is_gateways_timeout(status, body, response.headers.get("content-type", ""))
         (attempt.lose if is_billed else attempt.release)(status_type(status))
-        return None
+        return
     if response.is_closed and not attempt.delivery.is_stream:
         reply = read(response.content)
         attempt.turn.error = reply.error
         attempt.settle(reply if reply.source else None, reply.error)
-        return None
+        return
     reader, http = new_reader(attempt, response.headers.get("content-type", "")), _library_of(response)
     if attempt.delivery.can_close and (response.is_closed or response.extensions.get("http_version") == b"HTTP/2"):
         attempt.cannot_close()
@@ -77,12 +98,11 @@ def meter(
         watch = ReplyWatch(attempt, reader)
         watch.feed(response.content)
         watch.finish()
-        return None
+        return
     watch = ReplyWatch(attempt, reader, decoder_for(response, http))
     tap(response, http, watch, attempt.delivery.is_async)
     if attempt.hold is not None:
         note_stream(attempt.hold)
-    return watch
 
 
 def _library_of(response: object) -> Any:

@@ -14,8 +14,8 @@ from typing import Any
 
 from .. import background
 from ..engine.streams import BodyWatch
+from ..formats.errors import error_type
 from ..offload import finished
-from .errors import error_type
 
 
 def tap(response: Any, http: Any, watch: BodyWatch, is_async: bool) -> None:

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import hooks
+from ..call import sending
 from ..context import origin
 from ..engine.setup import installed
 from ..faults import contained, log_once
 from ..formats.encoding import as_dict
 from ..hooks import Args, Function, Hook, Kwargs
 from ..integrations import is_on
-from .sender import is_sending
 
 SPENDS_ON_SERVER = re.compile(
     r"/v1/(messages/batches|dreams|sessions(?:/[^/?]+/events)?|deployments(?:/[^/?]+/(?:run|unpause))?)/?(\?|$)"
@@ -109,7 +109,7 @@ def _watch(
     @contained
     def look(args: Args, kwargs: Kwargs) -> None:
         model, setup = model_of(*args, **kwargs), installed.active
-        if not isinstance(model, str) or setup is None or is_sending.get() or (left_out and is_on(left_out)):
+        if not isinstance(model, str) or setup is None or sending.get() or (left_out and is_on(left_out)):
             return
         run = origin().run
         is_capped = setup.has_budgets or (run.has_cap(setup.limits) if run else setup.limits.has_cap)

@@ -13,11 +13,13 @@ import sys
 import weakref
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..engine.rounds import take_guest
-from ..engine.turn import Turn
 from ..runs.state import Caller, Loop
+
+if TYPE_CHECKING:
+    from ..call import Turn
 
 _MOST_WAITING = 16
 

@@ -1,5 +1,5 @@
-"""The life of a call. It knows no client and no telemetry, and never sleeps, so sync and async share it.
+"""What a call belongs to: its conversation, its round and its run, and the limits of those.
 
-Start with `attempt.py`, which tells the story from top to bottom. Clients give the engine the records in `inputs.py`,
-and it tells the observer what happened with those in `reports.py`.
+`../call.py` takes a call through these parts. They know no client and no telemetry, and never sleep. Clients give them
+the records in `inputs.py`, and they tell the observer what happened with those in `reports.py`.
 """

@@ -88,7 +88,8 @@ def _calls() -> list[Call]:
     heard_at = {watch.turn: watch.last_chunk_at for watch in streams()}
     found = []
     for turn in turns:
-        model, seconds = turn.request.model if turn.request else "", turn.seconds_to(time.time_ns()) or 0
+        model = turn.request.model if turn.request else ""
+        seconds = max(0, (time.time_ns() - turn.started_at) / 1e9 - turn.waited)
         if turn.attempts:
             silence = time.monotonic() - heard_at[turn] if turn in heard_at else seconds
             found.append(Call(turn.run, model, SENT, seconds, silence, turn.attempts))

@@ -18,13 +18,13 @@ from ..faults import contained, log, report_fault
 from ..formats.encoding import Json, as_dict, as_list
 from ..formats.prompt import FIVE_MINUTES, estimate
 from ..formats.reply import read_body
+from ..formats.request import read_request, unread_request
 from ..ledger import history
 from ..ledger.accounts import Accounts
 from ..ledger.batches import Batch, BatchResults
 from ..ledger.caps import no_room_for_batch, paused, store_down
-from ..ledger.labels import Keys
+from ..ledger.holds import Room
 from ..ledger.ledger import Ledger
-from ..ledger.sizing import Room
 from ..ledger.stores.base import Account, Claim, Lease, Outdated, StoreError, Sums
 from ..ledger.units import TOKENS, USD, Amounts, fits
 from ..offload import in_background
@@ -32,9 +32,7 @@ from ..pricing.cost import bill, quote
 from ..pricing.rates import PriceList
 from ..runs.state import RunState
 from ..runs.tracker import tracker
-from ..stop import LimitExceeded, Stop
-from . import reading
-from .failing import FAULT
+from ..stop import FAULT, LimitExceeded, Stop
 from .inputs import Endpoint
 from .setup import Setup
 from .streams import BodyWatch
@@ -65,12 +63,14 @@ class BatchHold(Struct, frozen=True):
         self.ledger.write()
 
 
-def hold_batch(setup: Setup, accounts: Accounts, keys: Keys, run: RunState | None, body: Json) -> BatchHold | None:
+def hold_batch(
+    setup: Setup, accounts: Accounts, run: RunState | None, endpoint: Endpoint, body: Json
+) -> BatchHold | None:
     """Raises `LimitExceeded`. `None` follows a fault of ours, where no budget applies. May block on the store."""
     try:
         background.start()
         requests = [as_dict(as_dict(one).get("params")) for one in as_list(body["requests"])]
-        outcome = _hold(setup.prices, accounts, keys, run, requests)
+        outcome = _hold(setup.prices, accounts, run, endpoint, requests)
     except StoreError:
         outcome = store_down(None, 0)
     except Exception as error:
@@ -86,23 +86,24 @@ def hold_batch(setup: Setup, accounts: Accounts, keys: Keys, run: RunState | Non
 
 
 def _hold(
-    prices: PriceList, accounts: Accounts, keys: Keys, run: RunState | None, requests: Sequence[Json]
+    prices: PriceList, accounts: Accounts, run: RunState | None, endpoint: Endpoint, requests: Sequence[Json]
 ) -> BatchHold | Stop:
-    ledger, labels = accounts.ledger, history.members(keys | _TIER)
+    ledger = accounts.ledger
     needed, allowance = _worst_case(prices, requests)
-    models = {reading.bare_request(params).model for params in requests}
+    models = {unread_request(params).model for params in requests}
     model = models.pop() if len(models) == 1 else None
-    guess = history.entry(labels, model, Sums(needed[USD], needed[USD], len(requests)))
     while True:  # until the store is as it was when we looked
-        caps, pause, assumed = accounts.terms(keys, run)
-        if pause is not None:
-            return paused(pause)
+        tab = accounts.open_tab(run, endpoint)
+        if tab.pause is not None:
+            return paused(tab.pause)
+        labels = history.members((tab.keys or {}) | _TIER)
+        guess = history.entry(labels, model, Sums(needed[USD], needed[USD], len(requests)))
         with suppress(Outdated):
-            rooms = list(map(Room, caps, accounts.look_up(caps, assumed)))
+            rooms = list(map(Room.at, tab.caps, tab.look_up()))
             if full := [room for room in rooms if not room.cap.limit or needed[room.cap.unit] > room.free]:
                 return _refusal(accounts, full, needed)
             lease = Lease(ledger.new_id(for_batch=True), [_claim(room, needed, allowance) for room in rooms], guess)
-            if ledger.hold(lease, accounts.strict, assumed) is None:
+            if ledger.hold(lease, accounts.strict, tab.assumed) is None:
                 return BatchHold(ledger, Batch("", lease, labels, len(requests), guess.at))
 
 
@@ -115,8 +116,8 @@ def _claim(room: Room, needed: Amounts, allowance: Amounts) -> Claim:
 
 def _refusal(accounts: Accounts, full: Sequence[Room], needed: Amounts) -> Stop:
     """A budget that is used up comes before one that is only busy."""
-    room = min(full, key=lambda one: fits(one.cap.limit, one.level.spent, needed[one.cap.unit]))
-    stop = no_room_for_batch(room.cap, room.level.spent, needed[room.cap.unit])
+    room = min(full, key=lambda one: fits(one.cap.limit, one.spent, needed[one.cap.unit]))
+    stop = no_room_for_batch(room.cap, room.spent, needed[room.cap.unit])
     accounts.note_refusal(stop, room.cap)
     accounts.ledger.write()
     return stop
@@ -126,7 +127,7 @@ def _worst_case(prices: PriceList, requests: Sequence[Json]) -> tuple[Amounts, A
     """At half price; and what its searches are likely to add."""
     nano = tokens = more_nano = more_tokens = 0
     for params in requests:
-        request = reading.request_of(params)
+        request = read_request(params)
         worst = quote(prices, request, estimate(params, request, 0, None, 0), Endpoint())
         amounts = worst.amounts(request.max_tokens)
         nano, tokens = nano + amounts[USD], tokens + amounts[TOKENS]
@@ -193,11 +194,9 @@ class ResultsWatch(BodyWatch):
         reply = read_body(bytes(result.message))
         if not reply.measured:
             raise ValueError("a result has no usage")
-        request = reading.bare_request({"model": reply.model})
+        request = unread_request({"model": reply.model})
         paid = bill(self._prices, reply, reply.usages, request, FIVE_MINUTES, Endpoint())
-        for priced, (model, sums) in zip(
-            paid.lines, history.Paid(paid, reply.searches, FIVE_MINUTES).by_model(), strict=True
-        ):
+        for priced, (model, sums) in zip(paid.lines, history.by_model(paid), strict=True):
             doubled = sums.nano + priced.fees  # searches have no discount
             sums = sums._replace(nano=doubled, estimated=doubled if sums.estimated else 0)
             self._doubled[model] = sums.plus(self._doubled.get(model, Sums()))

@@ -48,7 +48,7 @@ from . import rounds, runs
 from .inputs import Endpoint, Origin
 
 if TYPE_CHECKING:
-    from .turn import Turn
+    from ..call import Turn
 
 MOST_ANSWERED = 4000
 _UNIQUE_LENGTH = 20  # an ID this long is random

@@ -13,7 +13,7 @@ from ..runs.state import Caller, Round, RunState, ToolCall
 from ..stop import LimitExceeded
 
 if TYPE_CHECKING:
-    from .turn import Turn
+    from ..call import Turn
 
 ANTHROPIC, BEDROCK, VERTEX = "anthropic", "aws.bedrock", "gcp.vertex_ai"
 SUBSCRIPTION = "subscription"
@@ -72,10 +72,6 @@ class Endpoint(Struct):
     def content_limit(self) -> int:
         """Bytes of content that a tool span may carry."""
         return 0
-
-    def shows_max_tokens(self) -> bool:
-        """False where we do not see the request, so that the body's `max_tokens` is a guess."""
-        return True
 
     def as_message(self, message: Json) -> object:
         """A paid reply, for `LimitExceeded.reply`."""

@@ -40,7 +40,7 @@ from .reports import (
 from .setup import Setup
 
 if TYPE_CHECKING:
-    from .turn import Turn
+    from ..call import Turn
 
 TOOL_ERROR, INFERRED_ERROR = "tool_error", "inferred_error"
 _MOST_GUESTS = 10_000
@@ -79,7 +79,7 @@ def ask(turn: Turn, request: Request, uses: list[ToolUse]) -> None:
             _open(round, use.id)
             if use.name in tracker.waiting.names:
                 tracker.waiting.add(call)
-        for run in turn.run.lineage:
+        for run in turn.lineage:
             run.tool_calls += len(uses)
         oldest = next(iter(tracker.open_rounds)) if len(tracker.open_rounds) > tracking.MOST_OPEN else None
     if oldest is not None:
@@ -212,6 +212,21 @@ def is_form(round: Round) -> bool:
 # Closing
 
 
+def take_results(turn: Turn, body: Json, request: Request) -> None:
+    """For a request that answers a round, shows results, or ignores a call."""
+    answers, tail = turn.answers, turn.tail
+    forced = request.forced_name if answers is not None and answers.forced_name == request.forced_name else None
+    if forced is not None or tail.ignored_tool is not None:
+        missing = () if tail.ignored_tool is None else [tail.ignored_tool]
+        turn.setup.observer.tools_ended(ToolsReport((), RoundReport(turn.run.observed, missing, forced_again=forced)))
+    if answers is not None:
+        answer(turn, answers, body, request.messages)
+    elif tail.is_latest and not tail.has_new_message:
+        turn.answers = _meet_halfway(turn, body, request.messages)
+    if turn.run.links.running and tail.is_latest:
+        _take_late_results(turn, request.messages)
+
+
 def answer(turn: Turn, round: Round, body: Json, messages: list[Any]) -> None:
     """Count the round, unless this history has been sent before."""
     with tracker.lock:
@@ -228,7 +243,7 @@ def answer(turn: Turn, round: Round, body: Json, messages: list[Any]) -> None:
 
 def take_guest(turn: Turn, round: Round, is_deeper: bool) -> None:
     """The turn begins a loop where the round's tools would run."""
-    guest, host = turn.run.lineage[-1], round.loop.run
+    guest, host = turn.lineage[-1], round.loop.run
     if is_deeper and round.calls and not is_form(round):
         turn.loop.go_inside(round.calls[0])
     if not host.is_block and guest not in host.lineage and guest.tenant is None and len(round.guests) < _MOST_GUESTS:
@@ -242,13 +257,13 @@ def _pay_for(turn: Turn, guests: dict[Any, None]) -> None:
             if guest.has_host or not (guest.phase is Phase.ENDED or guest in tracker.forced_runs):
                 continue
             guest.has_host = True
-            for run in turn.run.lineage:
+            for run in turn.lineage:
                 run.turns, run.tool_calls = run.turns + guest.turns, run.tool_calls + guest.tool_calls
-        spend(turn.run.lineage, guest.spent)
+        spend(turn.lineage, guest.spent)
 
 
 def _count_results(turn: Turn, round: Round, body: Json, messages: list[Any]) -> None:
-    setup, loop, limits = turn.setup, turn.loop, turn.run.limits(turn.setup.limits)
+    setup, loop, limits = turn.setup, turn.loop, turn.limits
     polling = cast("tuple[str, ...]", limits.polling_tools)
     if turn.origin.step is not None:
         blocks = turn.origin.step.results
@@ -339,7 +354,7 @@ def _take_result(turn: Turn, call: ToolCall, block: Json, timing: str, ended: li
     return result
 
 
-def take_late_results(turn: Turn, messages: list[Any]) -> None:
+def _take_late_results(turn: Turn, messages: list[Any]) -> None:
     """Those of running calls, in a request that answers no open round: the model did not wait for them."""
     running = turn.run.links.running
     ended: list[ToolReport] = []
@@ -349,11 +364,11 @@ def take_late_results(turn: Turn, messages: list[Any]) -> None:
     turn.setup.observer.tools_ended(ToolsReport(ended))
 
 
-def meet_halfway(turn: Turn, body: Json, messages: list[Any]) -> Round:
+def _meet_halfway(turn: Turn, body: Json, messages: list[Any]) -> Round:
     """Take the loop's turns and rounds from its history. Only the last round is counted, and with no time."""
     setup, loop, at = turn.setup, turn.loop, turn.started_at
     turns, has_wait_tool = _past_turns(messages, setup.is_failure), _has_wait_tool(body)
-    polling = cast("tuple[str, ...]", turn.run.limits(setup.limits).polling_tools)
+    polling = cast("tuple[str, ...]", turn.limits.polling_tools)
     loop.turns = len(turns)
     asked = [past for past in turns if past]
     for past in asked:
@@ -371,7 +386,7 @@ def meet_halfway(turn: Turn, body: Json, messages: list[Any]) -> Round:
         with tracker.lock:
             _open(round, call.id)
             call.counted = tracker.counted_elsewhere.pop((call.id, call.signature), False) is None
-            for outer in turn.run.lineage if earlier.result is not None and not call.counted else ():
+            for outer in turn.lineage if earlier.result is not None and not call.counted else ():
                 outer.tool_calls += 1
         if earlier.result is None:
             missing.append(call.name)

@@ -10,13 +10,13 @@ from ..faults import contained
 from ..ledger.labels import Keys
 from ..runs import tracker as tracking
 from ..runs.limits import Limits
-from ..runs.state import Loop, Phase, Round, RunState
+from ..runs.state import Phase, Round, RunState
 from ..runs.tracker import tracker
 from . import conversations, rounds
 from .setup import Setup, installed
 
 if TYPE_CHECKING:
-    from .turn import Turn
+    from ..call import Turn
 
 STOPPED = "LimitExceeded"
 
@@ -82,14 +82,15 @@ def found_tools(setup: Setup, run: RunState, outer_span: Any, turn: Turn | None 
         setup.tracing.begin_run(run.observed, outer_span, turn.observed if turn else None)
 
 
-def after_turn(setup: Setup, loop: Loop, now: int, finished: bool, is_cut: bool, error: str | None) -> None:
-    """`finished` says that the reply asks for nothing more, and `is_cut` that no whole reply came."""
-    run, evicted = loop.run, None
+def after_turn(turn: Turn, now: int, is_cut: bool) -> None:
+    """`is_cut` says that no whole reply came."""
+    setup, loop, run, error, evicted = turn.setup, turn.loop, turn.run, turn.error, None
+    finished = turn.asks is None and not is_cut
     if finished and loop.server_round is not None:
         rounds.abandon(setup, loop.server_round)
     with tracker.lock:
         run.in_flight -= 1
-        for outer in run.lineage:
+        for outer in turn.lineage:
             outer.active_at = now
         if not run.is_block:
             run.error = error
@@ -98,7 +99,7 @@ def after_turn(setup: Setup, loop: Loop, now: int, finished: bool, is_cut: bool,
         if run.is_block:
             is_over = is_cut or not any(round.loop.run is run for round in run.open_rounds)
         else:
-            is_over = (finished and not _has_running_calls(run)) or error == STOPPED or not loop.linked
+            is_over = not loop.linked or error == STOPPED or (finished and not _has_running_calls(run))
         if not is_over:
             tracker.idle_runs[run] = None
             if not run.is_block and (round := loop.last_round) is not None and may_be_output(round):
@@ -141,7 +142,6 @@ def end_waiting_runs(setup: Setup) -> None:
         end(setup, run)
 
 
-@contained
 def end(setup: Setup, run: RunState) -> None:
     with tracker.lock:
         tracker.idle_runs.pop(run, None)
@@ -149,11 +149,15 @@ def end(setup: Setup, run: RunState) -> None:
         if run.phase is Phase.ENDED:
             return
         run.phase, run.endings = Phase.ENDED, run.endings + 1
-    if run.open_rounds:
-        for round in _rounds_left_by(run):
-            rounds.abandon(setup, round)
-    if run.is_block or run.has_tools or setup.keeps_record:  # a lone call is a run only in the record
-        setup.observer.run_ended(run.totals(setup.keeps_record))
+    if run.is_block or run.has_tools or run.open_rounds or setup.keeps_record:  # a lone call is a run only there
+        _report_end(setup, run)
+
+
+@contained
+def _report_end(setup: Setup, run: RunState) -> None:
+    for round in _rounds_left_by(run):
+        rounds.abandon(setup, round)
+    setup.observer.run_ended(run.totals(setup.keeps_record))
 
 
 def may_be_output(round: Round) -> bool:

@@ -12,7 +12,7 @@ from ..faults import contained
 from ..formats.reply import Reply
 from ..formats.request import Request
 from ..ledger.caps import Cap, no_room
-from ..ledger.units import TOKENS, UNITS, USD, Amounts, fits, to_units
+from ..ledger.units import UNITS, Amounts, fits
 from ..runs import rules
 from ..runs.limits import Limits
 from ..runs.state import Halt, Loop, RunState, WrapUp
@@ -22,7 +22,7 @@ from .conversations import index
 from .reports import RAISE, WARN, WRAP_UP, StopReport
 
 if TYPE_CHECKING:
-    from .turn import Turn
+    from ..call import Turn
 
 _CONTINUED = " This cap covers the whole conversation. A run() block for each message gives each a cap of its own."
 _SENT_BEFORE = " This task or thread has sent this very request before. A run() block would give it a new cap."
@@ -30,8 +30,7 @@ _SENT_BEFORE = " This task or thread has sent this very request before. A run() 
 
 def check_limits(turn: Turn, request: Request) -> None:
     """Raise `LimitExceeded`, or mark the turn as the loop's last, or let it pass."""
-    loop, run, base = turn.loop, turn.run, turn.setup.limits
-    lineage, limits = run.lineage, run.limits(base)
+    loop, run, lineage, limits = turn.loop, turn.run, turn.lineage, turn.limits
     if not run.turns:
         run.first_request = _digest_of(turn)
     if index.refused:
@@ -49,38 +48,31 @@ def check_limits(turn: Turn, request: Request) -> None:
         if loop.depth and (stop := rules.depth_stop(limits, loop.depth, loop.through)):
             _stop(turn, request, stop, loop.root, limits)
         for outer in reversed(lineage):
-            theirs = outer.limits(base)
+            theirs = limits if outer is run else outer.limits(turn.setup.limits)
             if (theirs.tool_calls is not None or theirs.seconds is not None) and turn.wraps_up is None:
                 calls = outer.earlier_tool_calls + outer.tool_calls
                 stop = rules.run_stop(theirs, calls, time.monotonic() - outer.clock_at_start)
                 if stop is not None:
                     _stop(turn, request, stop, outer, theirs)
-    if stop := rules.context_stop(limits, turn.prompt.likely):
+    if limits.context_tokens is not None and (stop := rules.context_stop(limits, turn.prompt.likely)):
         _stop(turn, request, stop, None, limits)
 
 
-def enforced_caps(turn: Turn, least: Amounts) -> list[Cap]:
-    """The caps of the turn's runs. One that only warns does so here, if it has less than `least` unspent."""
-    caps = []
-    for run in turn.run.lineage:
-        limits = run.limits(turn.setup.limits)
-        for unit, amount in ((USD, limits.usd), (TOKENS, limits.tokens)):
-            if amount is not None:
-                cap = Cap(unit, to_units(unit, amount), run.sums[unit], run)
-                if limits.on_limit != WARN:
-                    caps.append(cap)
-                elif not fits(cap.limit, used := run.used[unit], least[unit]):
-                    _report(turn, no_room(cap, used, least[unit]), WARN, run)
-    return caps
+def caps_of(turn: Turn) -> tuple[list[Cap], list[Cap]]:
+    """Those of the turn's runs that are enforced, and those that only warn."""
+    enforced: list[Cap] = []
+    watched: list[Cap] = []
+    for run in turn.lineage:
+        limits = turn.limits if run is turn.run else run.limits(turn.setup.limits)
+        for unit, amount in limits._caps:
+            (watched if limits.on_limit == WARN else enforced).append(Cap(unit, amount, run.sums[unit], run))
+    return enforced, watched
 
 
-def seconds_left(turn: Turn, most: float) -> float:
-    """Until the first of its runs is out of time, or `most` if that is sooner."""
-    for run in turn.run.lineage:
-        limits = run.limits(turn.setup.limits)
-        if limits.seconds is not None and limits.on_limit == RAISE:
-            most = min(most, limits.seconds - (time.monotonic() - run.clock_at_start))
-    return most
+def warn_if_short(turn: Turn, watched: list[Cap], least: Amounts) -> None:
+    for cap in watched:
+        if not fits(cap.limit, used := cap.run.used[cap.unit], least[cap.unit]):
+            _report(turn, no_room(cap, used, least[cap.unit]), WARN, cap.run)
 
 
 def refuse(turn: Turn, request: Request, stop: Stop, cap: Cap | None, paid: Reply | None) -> LimitExceeded:
@@ -163,7 +155,7 @@ def _make(turn: Turn, stop: Stop, holder: Loop | RunState | None, action: str) -
         is_new = holder is None or holder.halt is None or (holder.halt.wraps_up and action == RAISE)
         if holder is not None and is_new:
             holder.halt = Halt(replace(stop, text=stop.afterwards or stop.text), action == WRAP_UP)
-        for run in turn.run.lineage:
+        for run in turn.lineage:
             run.stopped_by = stop.reason
             if not isinstance(holder, RunState) or run is holder:
                 break

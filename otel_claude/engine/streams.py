@@ -17,23 +17,23 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from math import inf
 from time import monotonic
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from .. import background
 from ..faults import contained, report_fault
-from ..formats.reply import Reply
+from ..formats.reply import NO_REPLY, Reply
 from ..formats.stream import BodyReader, is_delta
 from ..ledger.caps import Cap
-from ..ledger.history import Paid
 from ..pricing.cost import Bill, Quote
-from ..pricing.estimates import SHORTEST_EXPECTED, SHORTEST_GUESS, Progress, Writer
+from ..pricing.estimates import SHORTEST_EXPECTED, SHORTEST_GUESS, Output, Progress, Writer
 from ..runs.tracker import tracker
-from ..stop import LimitExceeded, Stop
-from . import charging
-from .attempt import Attempt
-from .charging import NO_REPLY, Output
-from .failing import FAULT
+from ..stop import FAULT, LimitExceeded, Stop
 from .runs import STOPPED
-from .turn import Turn
+
+if TYPE_CHECKING:
+    from ..call import Attempt, Turn
 
 _LEAD = 2000
 """The tokens by which a growing hold stays ahead."""
@@ -210,7 +210,7 @@ class ReplyWatch(BodyWatch):
             return None
         try:
             self._charge = self._so_far()
-            return charging.price(self.attempt, *self._charge)
+            return self.attempt.price(*self._charge)
         finally:
             self._lock.release()
 
@@ -266,7 +266,7 @@ class ReplyWatch(BodyWatch):
         """The API has counted the input, and named its rates."""
         self._start, self._review_size = self._reader.reply(), 0
         if self._quote is not None and not (self._start.complete or self.attempt.request.fallbacks):
-            bare, more = (charging.price(self.attempt, self._start, Output(tokens)) for tokens in (0, _LEAD))
+            bare, more = (self.attempt.price(self._start, Output(tokens)) for tokens in (0, _LEAD))
             if more.output > bare.output:
                 each = (more.nano - bare.nano) / (more.output - bare.output)
                 self._quote = Quote((bare.nano, bare.input), (each, 1), self._quote.allowance)
@@ -314,8 +314,8 @@ class ReplyWatch(BodyWatch):
         return self._written(self._writer, max(SHORTEST_EXPECTED, 2 * longest))
 
     def _bill_so_far(self) -> Bill:
-        written = charging.after_hanging_up(self.attempt, self._written_likely())
-        return charging.price(self.attempt, self._start, Output(written))
+        written = self.attempt.after_hanging_up(self._written_likely())
+        return self.attempt.price(self._start, Output(written))
 
     def _check(self) -> None:
         """In the reader: count what has come, and close the stream if the money is gone."""
@@ -352,18 +352,20 @@ class ReplyWatch(BodyWatch):
             hold.close_streams(cap)
 
     def _rewrite_hold(self) -> None:
-        hold, quote, attempt = self._hold, self._quote, self.attempt
-        if hold is None or quote is None:
+        hold, quote, admission = self._hold, self._quote, self.attempt.admission
+        if hold is None or quote is None or admission is None:
             return
-        if hold.firm is not None and attempt.plan is not None:
-            written, most = self._written_at_most(), attempt.request.max_tokens
-            covered = min(most, max(attempt.plan.held_tokens, written + _LEAD))
+        if hold.firm is not None and admission.plan is not None:
+            written, most = self._written_at_most(), self.attempt.request.max_tokens
+            covered = min(most, max(admission.plan.held_tokens, written + _LEAD))
             if covered == most and hold.would_fit(quote.amounts(most)):  # from here on it is never closed
                 hold.resize(quote.with_allowance(most), None)
             else:
-                hold.resize(quote.with_allowance(covered), quote.amounts(written))
-        if hold.ledger is not None:
-            hold.rewrite_lease(Paid(self._bill_so_far(), 0, attempt.prompt.ttl))
+                # What is yet to be written stays at the rate it was admitted at, or later calls would crowd in.
+                each = max(quote.each, admission.need.quote.each)
+                hold.resize(replace(quote, each=each).with_allowance(covered), quote.amounts(written))
+        if hold.tab is not None:
+            hold.tab.rewrite(hold.amounts, hold.firm, self._bill_so_far())
 
     def _unshown_thinking(self) -> int:
         """A relay may show no sign of thinking but the wait for the first content."""
@@ -384,7 +386,7 @@ class ReplyWatch(BodyWatch):
             if reply is not None and (reply.stop_reason or reply.error):  # the model has stopped writing
                 self._progress.unseen_seconds = 0
                 return reply, Output(self._written_likely() + self._unshown_thinking(), self._written_at_most())
-            likely = charging.after_hanging_up(self.attempt, self._written_likely())
+            likely = self.attempt.after_hanging_up(self._written_likely())
             unsure = SHORTEST_GUESS if self._reader.has_thought else 0  # hidden thinking may be of any length
             return reply, Output(likely, max(unsure, self._written(self._writer.for_a_cap(), likely)))
         except Exception as error:

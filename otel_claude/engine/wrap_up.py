@@ -10,7 +10,7 @@ from ..formats.request import WRAP_UP_WORDS, Request
 from ..pricing.names import binds_thinking
 
 if TYPE_CHECKING:
-    from .turn import Turn
+    from ..call import Turn
 
 
 def changes(turn: Turn, request: Request) -> Json:
@@ -21,7 +21,7 @@ def changes(turn: Turn, request: Request) -> Json:
     not come before thinking that is bound to its prompt.
     """
     first, prompt = turn.request or request, turn.prompt
-    if turn.has_resumption_token:
+    if first.has_resumption_token:
         return {}
     ends_with_reply = not first.messages or as_dict(first.messages[-1]).get("role") == "assistant"
     prefers_words = bool(prompt.transcript.breakpoints or prompt.head.automatic_ttl) and not binds_thinking(first.model)

@@ -590,6 +590,20 @@ def estimate(
     return Prompt(grown_likely, grown_cautious, ttl, head, transcript, len(messages), opening, last.tokens, is_partial)
 
 
+def unread_prompt(body: Json, thread: Counted | None, opening: int) -> Prompt:
+    """For one that we cannot read: by about its bytes as JSON. It calls no code of the user's, and does not recurse."""
+    size, seen = 0, set()
+    todo: list[Any] = [body]
+    while todo:
+        value = todo.pop()
+        size += 4 + (len(value.encode(errors="replace")) if isinstance(value, str) else 0)
+        if isinstance(value, dict | list | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            todo += [*value, *value.values()] if isinstance(value, dict) else value
+    tokens = size // CAUTIOUS_BYTES + UNSEEN_TOKENS + (thread.tokens + thread.output if thread else 0)
+    return replace(NO_PROMPT, likely=tokens, cautious=tokens, ttl=ONE_HOUR, opening=opening)
+
+
 class _Change(Struct, frozen=True, gc=False):
     """How a prompt differs from the last one with its reply."""
 

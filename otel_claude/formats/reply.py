@@ -225,3 +225,6 @@ def _usage(usage: schema.Usage, kind: str = "") -> Usage:
 def _server_call_failed(block: schema.Block) -> bool:
     content = as_dict(block.content)
     return bool(block.is_error or as_text(content.get("type")).endswith("_error") or content.get("return_code"))
+
+
+NO_REPLY = read_reply({}, complete=False)

@@ -10,10 +10,12 @@ from .encoding import Json, as_count, as_dict, as_list, as_text
 
 SMALLEST_REPLY = 256
 """Twice the median reply. With room for less, a call is refused."""
-_WHEN_UNSTATED = 32_000
+_WHEN_UNSTATED, _LONGEST_REPLY = 32_000, 128_000
 _SERVER_STATE = ("mcp_servers", "container", "thread", "fallback_credit_token")
 _RUN_BY_CLIENT = ("custom", "bash", "browser", "computer", "memory", "text_editor", "wait")
-_SELDOM_SET = frozenset({"thinking", "tool_choice", "speed", "inference_geo", "fallbacks", *_SERVER_STATE})
+_SELDOM_SET = frozenset(
+    {"thinking", "tool_choice", "speed", "inference_geo", "fallbacks", "resumption", *_SERVER_STATE}
+)
 WRAP_UP_WORDS = "Stop using tools now. Answer in plain text with what you have, and say what is left undone."
 
 
@@ -51,6 +53,10 @@ class Request(Struct, frozen=True):
     fallbacks: tuple[Hop, ...] = ()
     thread: Json | None = None
     advisor: Advisor | None = None
+    has_resumption_token: bool = False
+
+
+NO_REQUEST = Request("", _LONGEST_REPLY, _LONGEST_REPLY, [], is_repeatable=False)
 
 
 def read_request(body: Json) -> Request:
@@ -58,7 +64,7 @@ def read_request(body: Json) -> Request:
     model, stated, messages = get("model"), get("max_tokens"), get("messages")
     max_tokens = stated if isinstance(stated, int) and stated >= 0 else _WHEN_UNSTATED
     model, messages = model if isinstance(model, str) else "", messages if isinstance(messages, list) else []
-    has_server_tools = any(map(_runs_on_server, as_list(get("tools"))))
+    has_server_tools = "tools" in body and any(map(_runs_on_server, as_list(body["tools"])))
     if _SELDOM_SET.isdisjoint(body) and not has_server_tools:
         return Request(model, max_tokens, min(max_tokens, SMALLEST_REPLY), messages)
     choice, thread, fast = as_dict(get("tool_choice")), get("thread"), get("speed") == "fast"
@@ -77,7 +83,14 @@ def read_request(body: Json) -> Request:
         fallbacks=_hops(body["fallbacks"], fast) if get("fallbacks") else (),
         thread=thread if isinstance(thread, dict) else None,
         advisor=_advisor(body["tools"]) if has_server_tools else None,
+        has_resumption_token=bool(as_dict(get("resumption")).get("token")),
     )
+
+
+def unread_request(body: Json) -> Request:
+    """For one that we cannot read, which is then sent with its whole `max_tokens` or not at all."""
+    most = as_count(body.get("max_tokens")) or _LONGEST_REPLY
+    return Request(as_text(body.get("model")), most, most, as_list(body.get("messages")), is_repeatable=False)
 
 
 def _runs_on_server(tool: object) -> bool:

@@ -2,40 +2,131 @@
 
 from __future__ import annotations
 
-import copy
 import heapq
 import logging
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from itertools import starmap, zip_longest
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from ..faults import contained, log_once
+from ..pricing.cost import LIST, Bill
 from ..stop import Stop
 from . import history
 from .budgets import Balance, Budget, BudgetKey, Window, balance_of, shown_key, stored_key, window_at
 from .caps import Cap
 from .controls import Pause, limit_names, stored_limit
-from .labels import Keys
+from .labels import PROVIDER, Keys
 from .ledger import Ledger
+from .line import line
 from .notices import Notice, Notices
-from .stores.base import REFUSED, Account, Claim, Controls, Lease, Level, Mark, Sums
-from .units import UNITS, USD
+from .stores.base import REFUSED, Account, Claim, Controls, Entry, Lease, Level, Mark, Sums
+from .units import TOKENS, UNITS, USD, Amounts
 from .webhook import Webhook
 
 if TYPE_CHECKING:
+    from ..engine.inputs import Endpoint
     from ..runs.state import RunState
 
 MOST_GAUGED_KEYS = 100
+_URGENT_TOKENS = 256
+"""A stream that has used this many since it last did so tells other processes without waiting for a tick."""
 _GAUGES_FRESH_SECONDS = 0.25  # several gauges are read in one collection
 
 
-class Terms(NamedTuple):
-    """What the ledger has to say of one call."""
+class Tab(Struct, eq=False):
+    """One call's side in the ledger: the budgets that it falls under, and its hold on those."""
 
+    ledger: Ledger
+    strict: bool
+    keys: Keys | None
+    """For history, unless a gateway writes that."""
     caps: list[Cap]
     pause: Pause | None
     assumed: Controls
     """The controls that those two follow from, for its hold to confirm."""
+    _id: str = ""
+    _labels: str | None = None
+    _tokens_when_urgent: int = 0
+
+    def known_levels(self) -> list[Level]:
+        return [self.ledger.local_level(_account_of(cap)) for cap in self.caps]
+
+    def is_overbooked(self) -> bool:
+        return any(self.ledger.is_overbooked(_account_of(cap)) for cap in self.caps)
+
+    def look_up(self) -> list[Level]:
+        """A hold that cannot be granted is answered with the levels, in one step."""
+        claims = [Claim(_account_of(cap), cap.limit, 0, -1) for cap in self.caps]
+        if not claims:
+            return []
+        return self.ledger.hold(Lease(self.ledger.new_id(), claims), self.strict, self.assumed) or []
+
+    def hold(
+        self, amounts: Amounts, firm: Amounts | None, ceilings: Sequence[int], if_lost: tuple[str, int, int, int]
+    ) -> list[Level] | None:
+        """As `Ledger.hold`. `if_lost` is a model, nano-dollars, input and output."""
+        model, nano, prompt, output = if_lost
+        self._id = self.ledger.new_id()
+        lease = self._lease(amounts, firm, ceilings, model, Sums(nano, nano, 1, input=prompt, output=output))
+        return self.ledger.hold(lease, self.strict, self.assumed)
+
+    def rewrite(self, amounts: Amounts, firm: Amounts | None, so_far: Bill) -> None:
+        is_urgent = False
+        if firm is not None and firm[TOKENS] > self._tokens_when_urgent + _URGENT_TOKENS:
+            is_urgent, self._tokens_when_urgent = self.ledger.store.blocks, firm[TOKENS]
+        model, sums = history.by_model(so_far)[-1]
+        used = sums._replace(nano=so_far.nano, estimated=so_far.nano)
+        self.ledger.rewrite(self._lease(amounts, firm, (), model, used), is_urgent)
+
+    def charge(self, cost: Amounts, paid: Bill | None) -> None:
+        """No I/O: `write` does that."""
+        claims = []
+        for cap in self.caps:
+            estimated = None if paid is None or paid.basis == LIST else cost[cap.unit]
+            claims.append(Claim(_account_of(cap), cap.limit, cost[cap.unit], estimated=estimated))
+        self.ledger.charge(self._id, claims, (paid and self._entries(paid)) or ())
+
+    def write(self) -> None:
+        self.ledger.write()
+        line.wake(self.caps)
+
+    def refuse(self, cap: Cap) -> int:
+        """Note that a budget had no room. Returns how much of what it has spent is only held for batches."""
+        if not cap.broken:
+            self.ledger.mark(Mark(_account_of(cap), REFUSED, cap.limit))
+            self.ledger.write()
+        return self.ledger.own_level(_account_of(cap)).batched
+
+    def _lease(self, amounts: Amounts, firm: Amounts | None, ceilings: Sequence[int], model: str, used: Sums) -> Lease:
+        tokens = used.input + used.cache_read + used.written_5m + used.written_1h + used.output
+        if_lapsed, claims = (used.nano, tokens), []
+        for cap, ceiling in zip_longest(self.caps, ceilings):
+            unit = cap.unit
+            claims.append(
+                Claim(
+                    _account_of(cap), cap.limit, amounts[unit], ceiling, if_lapsed[unit], firm[unit] if firm else None
+                )
+            )
+        return Lease(self._id, claims, self._entry(model, used))
+
+    @contained
+    def _entries(self, paid: Bill) -> list[Entry]:
+        return list(filter(None, starmap(self._entry, history.by_model(paid))))
+
+    def _entry(self, model: str, sums: Sums) -> Entry | None:
+        if self.keys is None:
+            return None
+        if self._labels is None:
+            self._labels = history.members(self.keys)
+        return history.entry(self._labels, model, sums)
+
+
+def _account_of(cap: Cap) -> Account:
+    assert isinstance(cap.account, Account)
+    return cap.account
 
 
 class Accounts:
@@ -51,9 +142,7 @@ class Accounts:
         self.ledger = ledger
         self.strict = strict
         """Whether calls are refused while the store is down."""
-        self.gateway: tuple[str, int] | None = None
-        """One that charges this store for the calls that pass through it."""
-        self.is_behind_gateway = False
+        self._gateway: tuple[str, int] | None = None
         self._gateways_accounts: frozenset[tuple[str, str]] = frozenset()
         self._pairs = [(budget, unit) for budget in budgets for unit in budget.units]
         self._windows: dict[tuple[str, int, int], tuple[Window, str]] = {}
@@ -62,31 +151,25 @@ class Accounts:
         ledger.on_charged, ledger.on_first_mark = contained(notices.review), contained(notices.send)
 
     def share_with(self, gateway: tuple[str, int], accounts: frozenset[tuple[str, str]]) -> None:
-        """Set `behind_gateway` to what is left for those calls: pauses, and the accounts that it does not charge."""
-        self.gateway, self.behind_gateway = gateway, copy.copy(self)
-        self.behind_gateway.is_behind_gateway, self.behind_gateway._gateways_accounts = True, accounts
+        """That gateway charges these accounts, and writes history, for the calls that pass through it."""
+        self._gateway, self._gateways_accounts = gateway, accounts
 
-    def terms(self, keys: Keys, run: RunState | None) -> Terms:
+    def open_tab(self, run: RunState | None, endpoint: Endpoint) -> Tab:
         """It asks the store only if the call seems paused, to see whether it still is."""
-        controls = self.ledger.controls
+        controls, keys = self.ledger.controls, (run.keys if run else {}) | {PROVIDER: endpoint.billed_by()}
         if controls.pauses.matching(keys, run):
             self.ledger.refresh_controls(list(controls.pauses.assumed))
         pauses, caps = controls.pauses, []
         assumed = dict(pauses.assumed)
+        is_behind_gateway = self._gateway is not None and self._gateway == endpoint.server()
         for budget, unit in self._pairs:
             key = budget.key(keys)
-            if self.is_behind_gateway and (budget.name, stored_key(key)) in self._gateways_accounts:
+            if is_behind_gateway and (budget.name, stored_key(key)) in self._gateways_accounts:
                 continue
             if cap := self._cap(budget, unit, key, assumed):
                 caps.append(cap)
-        return Terms(caps, pauses.matching(keys, run), assumed)
-
-    def look_up(self, caps: Sequence[Any], assumed: Controls) -> list[Level]:
-        """A hold that cannot be granted is answered with the levels, in one step."""
-        claims = [Claim(cap.account, cap.limit, 0, -1) for cap in caps]
-        if not claims:
-            return []
-        return self.ledger.hold(Lease(self.ledger.new_id(), claims), self.strict, assumed) or []
+        pause = pauses.matching(keys, run)
+        return Tab(self.ledger, self.strict, None if is_behind_gateway else keys, caps, pause, assumed)
 
     def note_refusal(self, stop: Stop, cap: Cap | None) -> None:
         """It counts only if a budget had no room. No I/O: the ledger's `write` does that."""
@@ -98,8 +181,7 @@ class Accounts:
         claims = []
         for budget in self.budgets.values():
             if USD in budget.units and (cap := self._cap(budget, USD, budget.key(keys), {})):
-                assert isinstance(cap.account, Account)
-                claims.append(Claim(cap.account, cap.limit, nano))
+                claims.append(Claim(_account_of(cap), cap.limit, nano))
         self.ledger.charge("", claims, [history.entry(history.members(keys | {"fee": what}), None, Sums(nano))])
 
         @contained

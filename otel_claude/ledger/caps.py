@@ -26,10 +26,6 @@ class Sum(Struct, eq=False, gc=False):
     unused: int = 0
     """The part of `held` that streams which can be closed have yet to use."""
 
-    @property
-    def used(self) -> int:
-        return self.spent + self.unseen
-
 
 class Cap(Struct, frozen=True):
     unit: int

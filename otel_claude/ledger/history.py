@@ -15,11 +15,8 @@ from functools import cache
 from operator import add
 from typing import Any, NamedTuple
 
-from msgspec import Struct
-
-from ..formats.prompt import ONE_HOUR
 from ..pricing import NANO
-from ..pricing.cost import LIST, Bill
+from ..pricing.cost import LIST, Bill, written_for_an_hour
 from ..times import is_age, unix_time
 from .labels import COLUMNS, OF_HISTORY, PROVIDER, Key, Keys, as_json, checked_name
 from .stores.base import DAY, HISTORY_KEPT_SECONDS, HOUR, MINUTE, Entry, Store, Sums
@@ -44,30 +41,15 @@ def entry(labels: str, model: Key, sums: Sums, at: float | None = None) -> Entry
     return Entry(int(time.time() if at is None else at), f'{{{labels}"model":{as_json(model)}}}', sums)
 
 
-def estimate(labels: str, model: Key, nano: int) -> Entry:
-    """What stands for a call that nobody lives to settle."""
-    return entry(labels, model, Sums(nano, nano, 1))
-
-
-class Paid(Struct, frozen=True):
-    """One reply's bill, with what history needs besides."""
-
-    bill: Bill
-    searches: int
-    ttl: int
-    """The lifetime of the cache writes that its usage does not explain."""
-
-    def by_model(self) -> Iterator[tuple[str, Sums]]:
-        """The call counts for the model that wrote last, and its searches for the one whose line has their fee."""
-        lines = self.bill.lines
-        for number, line in enumerate(lines, 1):
-            usage = line.usage
-            long = min(usage.written_1h, usage.cache_write)
-            if self.ttl == ONE_HOUR:
-                long = max(long, usage.cache_write - usage.written_5m)
-            tokens = usage.input, usage.cache_read, usage.cache_write - long, long, usage.output
-            estimated, searches = line.nano * (line.basis != LIST), self.searches * (number == 1)
-            yield line.model, Sums(line.nano, estimated, int(number == len(lines)), *tokens, searches)
+def by_model(bill: Bill) -> list[tuple[str, Sums]]:
+    """The call counts for the model that wrote last, and its searches for the one whose line has their fee."""
+    found: list[tuple[str, Sums]] = []
+    for line in bill.lines:
+        usage, long = line.usage, written_for_an_hour(line.usage, line.ttl)
+        estimated, calls = 0 if line.basis == LIST else line.nano, int(line is bill.lines[-1])
+        tokens = usage.input, usage.cache_read, usage.cache_write - long, long, usage.output
+        found.append((line.model, Sums(line.nano, estimated, calls, *tokens, 0 if found else bill.searches)))
+    return found
 
 
 class Period(NamedTuple):

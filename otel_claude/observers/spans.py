@@ -98,7 +98,7 @@ class Spans:
             return
         model, (host, port) = label_text(request.model), to.server()
         attributes: Attributes = {OPERATION: "chat", PROVIDER: to.provider, REQUEST_MODEL: model}
-        if to.shows_max_tokens():
+        if request.max_tokens:
             attributes["gen_ai.request.max_tokens"] = request.max_tokens
         if host:
             attributes.update({"server.address": host, "server.port": port})

@@ -13,7 +13,7 @@ from ..formats.prompt import FIVE_MINUTES, NO_CACHE, ONE_HOUR, Prompt
 from ..formats.reply import Reply, Usage
 from ..formats.request import Request
 from . import NANO
-from .prefixes import cautious_size
+from .prefixes import NOTHING_CACHED, Cached
 from .rates import NO_RATES, ModelRates, PriceList
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ class Bill(Struct, frozen=True, gc=False):
     """All billed input, cached too."""
     output: int = 0
     basis: str = LIST
+    searches: int = 0
 
 
 class Quote(Struct, frozen=True, gc=False):
@@ -107,7 +108,7 @@ def bill(
         nano, input_tokens, output_tokens = nano + amount, input_tokens + size, output_tokens + usage.output
         if rates.assumed:
             basis = ASSUMED
-    listed = Bill(tuple(lines), nano, input_tokens, output_tokens, basis)
+    listed = Bill(tuple(lines), nano, input_tokens, output_tokens, basis, reply.searches)
     if not reply.stated_usd or served.is_fixed:
         return listed
     if reply.is_fee_only:
@@ -166,12 +167,14 @@ def _pass(model: ModelRates, tokens: int, ttl: int, request: Request, endpoint: 
     return _Pass(max(rates.input, written) * factor, rates.cache_read * factor, rates.output * factor)
 
 
-def quote(prices: PriceList, request: Request, prompt: Prompt, endpoint: Endpoint, cached: int = 0) -> Quote:
+def quote(
+    prices: PriceList, request: Request, prompt: Prompt, endpoint: Endpoint, known: Cached = NOTHING_CACHED
+) -> Quote:
     """A cautious input at the dearest rate that it can incur, and the same again for an advisor or a fallback.
 
-    `cached` tokens are held at the read price, except for those two, whose models have their own caches.
+    `known` tokens are held at the read price, except for those two, whose models have their own caches.
     """
-    tokens = cautious_size(prompt, cached)
+    cached, tokens = known.tokens, max(known.tokens, prompt.cautious - known.overestimate)
     model, toolset = prices.dearest(request.model, request.fast, endpoint), prompt.head.toolset
     own = _pass(model, tokens, prompt.ttl, request, endpoint)
     fixed, fixed_tokens = cached * own.cache_read + (tokens - cached) * own.input, tokens

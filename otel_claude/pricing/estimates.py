@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import string
-import threading
-from weakref import WeakSet
 
 from cachetools import FIFOCache
 from msgspec import Struct
@@ -13,6 +11,7 @@ from msgspec.structs import replace
 from .. import forks
 from ..formats.prompt import NO_CACHE, Prompt
 from ..formats.reply import Reply, Usage
+from .prefixes import Cached
 
 TOKENS_A_SECOND = 100
 """How fast a model is taken to write out of our sight, until it has been timed."""
@@ -25,10 +24,21 @@ _FEWEST_TO_LEARN_FROM, _SHORTEST_TO_TIME = 100, 0.2
 _LOWEST_FACTOR, _HIGHEST_FACTOR = 0.25, 3
 _DENSE = (string.digits + string.punctuation).encode() + bytes(range(0xE0, 0x100))
 
+_lock = forks.leaf_lock()
+
 
 def text_tokens(text: bytes) -> float:
     """A token for every 3 bytes. Digits, punctuation and the first byte of a CJK character count twice."""
     return (2 * len(text) - len(text.translate(None, _DENSE))) / 3
+
+
+class Output(Struct, frozen=True, gc=False):
+    """The tokens of a reply whose usage never came."""
+
+    likely: int
+    """What it is charged for."""
+    most: int = 0
+    """What a run's cap assumes, if that is more."""
 
 
 class Writer(Struct, frozen=True, gc=False):
@@ -73,15 +83,13 @@ class Estimator:
         self._longest: FIFOCache[str | None, int] = FIFOCache(_MOST_NAMES)
         """For each agent, its longest recent reply. That fades with each shorter one."""
         self._writers: FIFOCache[str, Writer] = FIFOCache(_MOST_NAMES)
-        self._lock = threading.RLock()
-        _estimators.add(self)
 
     def note_length(self, agent: str | None, tokens: int) -> None:
-        with self._lock:
+        with _lock:
             self._longest[agent] = max(tokens, int(self._longest.get(agent, 0) * _FADING))
 
     def longest(self, agent: str | None) -> int | None:
-        with self._lock:
+        with _lock:
             return self._longest.get(agent)
 
     def unseen_rest(self, agent: str | None) -> int:
@@ -89,7 +97,7 @@ class Estimator:
         return max(SHORTEST_GUESS, 2 * (self.longest(agent) or 0))
 
     def writer(self, model: str) -> Writer:
-        with self._lock:
+        with _lock:
             return self._writers.get(model) or Writer()
 
     def note_stream(self, model: str, reply: Reply, seen: Progress, seconds: float | None) -> None:
@@ -106,22 +114,19 @@ class Estimator:
         if thinking is not None and seen.answer >= _FEWEST_TO_LEARN_FROM:
             factor = min(_HIGHEST_FACTOR, max(_LOWEST_FACTOR, (output - thinking) / seen.answer))
             writer = replace(writer, factor=_blend(writer.factor, factor))
-        with self._lock:
+        with _lock:
             self._writers[model] = writer
-
-
-_estimators: WeakSet[Estimator] = WeakSet()
-forks.in_child(lambda: forks.renew_locks(*_estimators))
 
 
 def _blend(known: float | None, latest: float) -> float:
     return latest if known is None else known + (latest - known) * _WEIGHT_OF_LATEST
 
 
-def estimated_usages(reply: Reply, prompt: Prompt, tokens: int, cached: int, output: int) -> tuple[Usage, ...]:
-    """The reply's usage, with estimates in place of what it did not report. `cached` is among the prompt's `tokens`."""
+def estimated_usages(reply: Reply, prompt: Prompt, known: Cached, output: int) -> tuple[Usage, ...]:
+    """The reply's usage, with estimates in place of what it did not report."""
     *earlier, last = reply.usages
     if not last.prompt:
+        cached, tokens = known.tokens, max(known.tokens, prompt.cautious - known.overestimate)
         written = 0 if prompt.ttl == NO_CACHE else tokens - cached
         last = replace(last, prompt=tokens, input=tokens - cached - written, cache_read=cached, cache_write=written)
     if not (reply.complete and last.output):

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import threading
 import time
-from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
-from weakref import WeakSet
+from collections.abc import Hashable, Sequence
+
+from cachetools import FIFOCache
+from msgspec import Struct
 
 from .. import forks
 from ..formats.prompt import (
     FIVE_MINUTES,
     MOST_BYTES,
-    NO_CACHE,
     ONE_HOUR,
     TOOL_PREFIX,
     UNSEEN_TOKENS,
@@ -35,19 +33,21 @@ _TIME_TO_ARRIVE = 10
 _TOKENS_AROUND_THE_REST = 200
 _MOST_PREFIXES = 20_000
 
-
-class CachedTokens(int):
-    """The size of a cached prefix, which also tells how much too high the prompt's cautious estimate is."""
-
-    overestimate = 0
+_lock = forks.leaf_lock()
 
 
-def cautious_size(prompt: Prompt, cached: int) -> int:
-    """`cached` is from `CachedPrefixes.known`."""
-    return max(cached, prompt.cautious - (cached.overestimate if isinstance(cached, CachedTokens) else 0))
+class Cached(Struct, frozen=True, gc=False):
+    """A prefix that a request can be expected to read from the cache."""
+
+    tokens: int = 0
+    overestimate: int = 0
+    """How much too high that shows the prompt's cautious estimate to be."""
 
 
-class _Prefix(NamedTuple):
+NOTHING_CACHED = Cached()
+
+
+class _Prefix(Struct, gc=False):
     fewest: int
     most: int
     """Its tokens. The two differ for a breakpoint before the last, which the usage does not count by itself."""
@@ -61,23 +61,28 @@ class _Prefix(NamedTuple):
         return 0 <= at - self.used_at + _TIME_TO_ARRIVE < LIFETIMES[self.ttl]
 
 
-class _Layout:
+class Layout(Struct, frozen=True):
     """A prompt's blocks and breakpoints in one row, as the cache sees them."""
 
-    def __init__(self, account: Hashable, request: Request, prompt: Prompt) -> None:
-        head, transcript = prompt.head.outline, prompt.transcript
-        self.blocks: tuple[Block, ...] = head.blocks + transcript.blocks
-        self._head_length, self._head_digest = len(head.blocks), head.digest
-        self._scope = hash((account, request.model, request.fast, request.geo, prompt.head.settings))
-        self.breakpoints = breakpoints(prompt)
+    request: Request
+    prompt: Prompt
+    blocks: tuple[Block, ...]
+    breakpoints: list[Breakpoint]
+    scope: int
+    """A digest of all else that the cache depends on."""
+
+    @classmethod
+    def of(cls, account: Hashable, request: Request, prompt: Prompt) -> Layout | None:
+        """`account` stands for the API key and the endpoint. With none, no cache is trusted."""
+        if account is None:
+            return None
+        blocks = prompt.head.outline.blocks + prompt.transcript.blocks
+        scope = hash((account, request.model, request.fast, request.geo, prompt.head.settings))
+        return cls(request, prompt, blocks, breakpoints(prompt), scope)
 
     def key(self, at: int) -> int:
-        return hash((self._scope, self._head_digest if at >= self._head_length else 0, self.blocks[at].prefix))
-
-    def within_reach(self) -> Iterator[int]:
-        """The ends of the prefixes that the API looks for, the longest first."""
-        for point in reversed(self.breakpoints):
-            yield from reach(self.blocks, point.at)
+        head = self.prompt.head.outline.blocks
+        return hash((self.scope, head[-1].prefix if 0 < len(head) <= at else 0, self.blocks[at].prefix))
 
 
 def reach(blocks: Sequence[Block], at: int) -> range:
@@ -98,7 +103,9 @@ def breakpoints(prompt: Prompt) -> list[Breakpoint]:
     """By their index among the head's blocks and then the messages'."""
     head, transcript = prompt.head, prompt.transcript
     offset = len(head.outline.blocks)
-    points = [*head.outline.breakpoints, *(Breakpoint(offset + one.at, one.ttl) for one in transcript.breakpoints)]
+    points = list(head.outline.breakpoints)
+    for point in transcript.breakpoints:
+        points.append(Breakpoint(offset + point.at, point.ttl))
     last = offset + len(transcript.blocks) - 1
     if head.automatic_ttl and last > (points[-1].at if points else -1):
         points.append(Breakpoint(last, head.automatic_ttl))
@@ -106,96 +113,85 @@ def breakpoints(prompt: Prompt) -> list[Breakpoint]:
 
 
 class CachedPrefixes:
-    """`account` stands for the API key and the endpoint, each of which has a cache of its own."""
-
     def __init__(self) -> None:
-        self._prefixes: OrderedDict[int, _Prefix] = OrderedDict()
-        self._lock = threading.Lock()
-        _instances.add(self)
+        self._prefixes: FIFOCache[int, _Prefix] = FIFOCache(_MOST_PREFIXES)
 
-    def known(self, account: Hashable, request: Request, prompt: Prompt, sent_at: float) -> int:
-        """The tokens that this request can be expected to read from the cache. Pass the result to `quote` as it is."""
-        if prompt.ttl == NO_CACHE:
-            return 0
-        if prompt.is_partial:
-            read = self._prefixes.get(_thread_key(account, request, (request.thread or {}).get("previous_message_id")))
-            return read.fewest if read is not None and read.is_alive(sent_at) else 0
-        layout = _Layout(account, request, prompt)
-        at, prefix = next((one for one in self._alive(layout, sent_at) if one[1].cached_at <= sent_at), (0, None))
-        if prefix is None or not prefix.is_trusted:
-            return 0
-        cached = CachedTokens(prefix.fewest)
-        if not prompt.counted:  # the whole prompt was estimated by its size, this prefix too
-            by_size = cautious_tokens(layout.blocks[: at + 1]) + UNSEEN_TOKENS
-            cached.overestimate = by_size - prefix.most - _TOKENS_AROUND_THE_REST
-        return cached
+    def known(self, layout: Layout, sent_at: float) -> Cached:
+        prompt = layout.prompt
+        with _lock:
+            if prompt.is_partial:
+                previous = str((layout.request.thread or {}).get("previous_message_id"))
+                read = self._prefixes.get(hash((layout.scope, previous)))
+                return Cached(read.fewest) if read is not None and read.is_alive(sent_at) else NOTHING_CACHED
+            found = self._alive(layout, sent_at, to_first_known=True)
+        if not found or found[-1][1].cached_at > sent_at or not found[-1][1].is_trusted:
+            return NOTHING_CACHED
+        at, prefix = found[-1]
+        if prompt.counted:
+            return Cached(prefix.fewest)
+        by_size = cautious_tokens(layout.blocks[: at + 1]) + UNSEEN_TOKENS  # as the whole prompt was estimated
+        return Cached(prefix.fewest, by_size - prefix.most - _TOKENS_AROUND_THE_REST)
 
-    def note(self, account: Hashable, request: Request, prompt: Prompt, reply: Reply, sent_at: float) -> None:
+    def note(self, layout: Layout, reply: Reply, sent_at: float) -> None:
         """Learn from a reply. After a miss, the prompt's prefixes are trusted again only once one has been read."""
-        usage = reply.context
-        if prompt.ttl == NO_CACHE or usage is None or len(reply.usages) > 1:
+        usage, request = reply.context, layout.request
+        if usage is None or len(reply.usages) > 1 or (request.fallbacks and usage.model not in ("", request.model)):
             return
-        if prompt.is_partial:  # a thread does not show its breakpoints, so only what it has just read is trusted
-            read = _Prefix(usage.cache_read, usage.cache_read, FIVE_MINUTES, sent_at, sent_at, True)
-            with self._lock:
-                self._keep(_thread_key(account, request, reply.id), read)
-            return
-        if request.fallbacks and usage.model not in ("", request.model):
-            return
-        layout = _Layout(account, request, prompt)
-        with self._lock:
-            found = list(self._alive(layout, sent_at))
-            expected = next(((at, prefix) for at, prefix in found if prefix.cached_at <= sent_at), None)
-            if expected is None:
-                is_trusted = all(prefix.is_trusted for _, prefix in found)
-            elif is_trusted := usage.cache_read >= expected[1].fewest:
-                self._keep(layout.key(expected[0]), expected[1]._replace(used_at=sent_at, is_trusted=True))
-            else:
-                for at, prefix in found:
-                    self._keep(layout.key(at), prefix._replace(is_trusted=False))
+        with _lock:
+            if layout.prompt.is_partial:  # a thread does not show its breakpoints, so only what it has read is trusted
+                read = _Prefix(usage.cache_read, usage.cache_read, FIVE_MINUTES, sent_at, sent_at, True)
+                self._prefixes[hash((layout.scope, reply.id))] = read
+                return
+            is_trusted = self._check(layout, usage, sent_at)
             for point, fewest, most in _cached(layout, usage):
                 key = layout.key(point.at)
-                before = self._prefixes.get(key)
-                prefix = _Prefix(fewest, most, point.ttl, sent_at, time.time(), is_trusted)
-                if before is not None and before.is_alive(sent_at):  # a read does not change its lifetime
-                    counts = before if before.most - before.fewest < most - fewest else prefix
-                    prefix = before._replace(
-                        fewest=counts.fewest, most=counts.most, used_at=sent_at, is_trusted=is_trusted
-                    )
-                self._keep(key, prefix)
+                prefix = self._prefixes.get(key)
+                if prefix is None or not prefix.is_alive(sent_at):  # a read does not change a lifetime
+                    prefix = _Prefix(fewest, most, point.ttl, sent_at, time.time(), is_trusted)
+                elif most - fewest <= prefix.most - prefix.fewest:
+                    prefix.fewest, prefix.most = fewest, most
+                prefix.used_at, prefix.is_trusted = sent_at, is_trusted
+                self._prefixes[key] = prefix
 
-    def _alive(self, layout: _Layout, now: float) -> Iterator[tuple[int, _Prefix]]:
-        for at in layout.within_reach():
-            prefix = self._prefixes.get(layout.key(at))
-            if prefix is not None and prefix.is_alive(now):
-                yield at, prefix
+    def _check(self, layout: Layout, usage: Usage, sent_at: float) -> bool:
+        """Whether the cache did as we expected."""
+        found = self._alive(layout, sent_at, to_first_known=True)
+        if not found or found[-1][1].cached_at > sent_at:
+            return all(prefix.is_trusted for _, prefix in found)
+        at, expected = found[-1]
+        if usage.cache_read >= expected.fewest:
+            expected.used_at, expected.is_trusted = sent_at, True
+            self._prefixes[layout.key(at)] = expected
+            return True
+        for _, prefix in self._alive(layout, sent_at, to_first_known=False):
+            prefix.is_trusted = False
+        return False
 
-    def _keep(self, key: int, prefix: _Prefix) -> None:
-        self._prefixes[key] = prefix
-        self._prefixes.move_to_end(key)
-        if len(self._prefixes) > _MOST_PREFIXES:
-            self._prefixes.popitem(last=False)
+    def _alive(self, layout: Layout, now: float, to_first_known: bool) -> list[tuple[int, _Prefix]]:
+        """Those that the API looks for, the longest first."""
+        found = []
+        for point in reversed(layout.breakpoints):
+            for at in reach(layout.blocks, point.at):
+                key = layout.key(at)
+                if key in self._prefixes and (prefix := self._prefixes[key]).is_alive(now):
+                    found.append((at, prefix))
+                    if to_first_known and prefix.cached_at <= now:
+                        return found
+        return found
 
 
-def _thread_key(account: Hashable, request: Request, message_id: object) -> int:
-    return hash((account, request.model, request.fast, request.geo, str(message_id)))
-
-
-def _cached(layout: _Layout, usage: Usage) -> Iterator[tuple[Breakpoint, int, int]]:
+def _cached(layout: Layout, usage: Usage) -> list[tuple[Breakpoint, int, int]]:
     """The breakpoints that a reply shows to be cached, with the fewest and most tokens that each can have."""
     tokens = usage.cache_read + usage.cache_write
     if not tokens or not layout.breakpoints:
-        return
+        return []
     *earlier, last = layout.breakpoints
-    yield last, tokens, tokens
+    found = [(last, tokens, tokens)]
     for point in earlier:
         between = layout.blocks[point.at + 1 : last.at + 1]
         most = tokens - size_of(between) // MOST_BYTES
         if usage.cache_read <= most:  # else the read began at a longer prefix, which may not renew this one
             fewest = max(usage.cache_read, tokens - cautious_tokens(between) - _TOKENS_AROUND_THE_REST)
             if fewest >= ALWAYS_CACHED:
-                yield point, fewest, most
-
-
-_instances: WeakSet[CachedPrefixes] = WeakSet()
-forks.in_child(lambda: forks.renew_locks(*_instances))
+                found.append((point, fewest, most))
+    return found

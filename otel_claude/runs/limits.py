@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import InitVar, dataclass, fields
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from .. import checks
+from ..ledger.units import TOKENS, USD, to_units
 
 _COUNTS = (
     *("turns", "stalled_rounds", "failed_rounds", "forced_rounds", "depth"),
@@ -91,6 +93,12 @@ class Limits:
         """The names of the fields that were written out."""
         return tuple(self.__dict__["_written"])
 
+    @cached_property
+    def _caps(self) -> list[tuple[int, int]]:
+        """The unit and the amount of each."""
+        amounts = {USD: self.usd, TOKENS: self.tokens}
+        return [(unit, to_units(unit, amount)) for unit, amount in amounts.items() if amount is not None]
+
     @classmethod
     def chat(cls, **overrides: Any) -> Self:
         """For short assistants: 15 turns, 3 stalled, failed or forced rounds, a depth of 3, and 100,000 tokens."""
@@ -101,6 +109,7 @@ class Limits:
         merged = object.__new__(Limits)
         written = self.__dict__["_written"]
         merged.__dict__.update(inherited.__dict__ | written, _written=inherited.__dict__["_written"] | written)
+        merged.__dict__.pop("_caps", None)
         return merged
 
 

@@ -186,7 +186,8 @@ class RunState(Struct, eq=False):
     @property
     def used(self) -> Amounts:
         """As its caps see it."""
-        return self.sums[USD].used, self.sums[TOKENS].used
+        usd, tokens = self.sums
+        return usd.spent + usd.unseen, tokens.spent + tokens.unseen
 
     def new_loop(self, opening: int, inside: ToolCall | None) -> Loop:
         self.loops += 1
@@ -197,6 +198,8 @@ class RunState(Struct, eq=False):
 
     def limits(self, base: Limits) -> Limits:
         """`base` is what `instrument()` was given, which can change while the run is open."""
+        if self.overrides is None and not self.outer:
+            return base
         if self._limits is None or self._limits[0] is not base:
             merged = base
             for run in reversed(self.lineage):

@@ -24,21 +24,20 @@ pytestmark = pytest.mark.provokes_faults
 
 CAP = 0.05
 STEPS = [
-    "clients.sender:origin",
-    "clients.sender:Turn.begin",
-    "clients.anthropic.endpoint:ClientEndpoint.of",
-    "clients.anthropic.endpoint:ClientEndpoint.account",
+    "context.scope:origin",
+    "clients.anthropic.calls:ClientEndpoint.of",
+    "clients.anthropic.calls:ClientEndpoint.account",
     "engine.conversations:join",
     "engine.runs:found_tools",
-    "engine.reading:read_request",
+    "call:read_request",
     "engine.rounds:answer",
     "engine.conversations:estimate",
     "engine.stops:check_limits",
-    "engine.holding:quote",
-    "engine.stops:enforced_caps",
-    "ledger.sizing:plan",
+    "call:quote",
+    "engine.stops:caps_of",
+    "ledger.holds:_plan",
     "ledger.holds:Hold.tokens_left",
-    "ledger.holds:Hold.take",
+    "ledger.holds:Hold.open",
     "ledger.holds:Hold.resize",
     "clients.anthropic.calls:SdkSender.change",
     "clients.responses:meter",
@@ -46,8 +45,8 @@ STEPS = [
     "formats.stream:EventReader.reply",
     "formats.stream:EventReader.read",
     "formats.reply:_reply",
-    "engine.charging:bill",
-    "ledger.holds:Hold.write",
+    "call:bill",
+    "ledger.accounts:Tab.write",
     "pricing.estimates:Estimator.note_length",
     "engine.conversations:follow",
     "engine.rounds:ask",
@@ -150,7 +149,7 @@ def test_a_hold_that_fails_refuses_the_call_as_a_fault_and_does_not_stick(seen, 
     fake = FakeClaude()
     with otel_claude.run(limits=Limits(usd=1)) as run:
         with monkeypatch.context() as patch, pytest.raises(LimitExceeded) as stop:
-            break_step(patch, "ledger.holds:Hold.take", 0)
+            break_step(patch, "ledger.holds:Hold.open", 0)
             fake.client().messages.create(**params())
         assert (stop.value.reason, run.stopped_by, fake.request_count, stop.value.__cause__) == (
             "fault",
@@ -162,7 +161,7 @@ def test_a_hold_that_fails_refuses_the_call_as_a_fault_and_does_not_stick(seen, 
 
 
 def test_a_request_that_cannot_be_read_is_held_by_its_size_and_max_tokens(seen, monkeypatch):
-    for step in ("engine.reading:read_request", "engine.conversations:estimate"):
+    for step in ("call:read_request", "engine.conversations:estimate"):
         break_step(monkeypatch, step, 0)
     fake = FakeClaude()
     with otel_claude.run(limits=Limits(usd=0.1)) as run:

@@ -140,7 +140,7 @@ def test_a_long_reply_among_short_ones_arrives_whole(capped, stream, place):
 
 
 def test_a_repeat_waits_for_slow_short_calls_and_is_not_cut_by_their_holds(capped, monkeypatch):
-    monkeypatch.setattr("otel_claude.ledger.admission._HURRY_SECONDS", 0.02)
+    monkeypatch.setattr("otel_claude.ledger.holds._HURRY_SECONDS", 0.02)
     fake = FakeClaude(lambda request: Reply(output_tokens=(n := int(request.messages[0]["content"])), delay=n == 130))
     with capped(2):
         replies = at_once(fake, [45_000, 130, 130], stream=False)
@@ -243,7 +243,7 @@ def test_a_sync_call_on_an_event_loop_does_not_wait_for_the_tasks_that_it_blocks
 
 
 def test_a_large_call_is_not_starved_by_another_process_that_is_never_done(seen, monkeypatch):
-    monkeypatch.setattr("otel_claude.ledger.admission._HURRY_SECONDS", 0.02)
+    monkeypatch.setattr("otel_claude.ledger.holds._HURRY_SECONDS", 0.02)
     seen.instrument(holds="worst_case")
     fake = FakeClaude()
     with otel_claude.run(limits=Limits(usd=2)), ThreadPoolExecutor(1) as pool:
@@ -310,7 +310,7 @@ def test_the_start_of_a_stream_corrects_its_hold(seen):
     fake = FakeClaude(Reply(input_tokens=10_000, output_tokens=ENDLESS, tokens_per_second=10))
     with fake.client().messages.create(**params(stream=True, messages=user("word " * 40_000), **HUGE)) as stream:
         next(stream)
-        assert otel_claude.balance("day").held == pytest.approx(10_000 * 5e-6 + 12_000 * 25e-6, rel=0.01)
+        assert otel_claude.balance("day").held == pytest.approx(10_000 * 5e-6 + 12_000 * 27.5e-6, rel=0.01)
 
 
 def test_a_slow_store_closes_no_stream(seen, tmp_path, monkeypatch):

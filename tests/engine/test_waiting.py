@@ -14,7 +14,7 @@ import trio
 
 import otel_claude
 from otel_claude import Budget, LimitExceeded, Limits
-from otel_claude.ledger import admission
+from otel_claude.ledger import holds
 from otel_claude.testing import FakeClaude, Reply
 from tests.engine.spending import BIG, CENT
 from tests.support import eventually, params, user
@@ -56,7 +56,7 @@ def test_a_call_inside_the_callers_own_stream_shrinks_or_is_busy_and_never_waits
 
 
 def test_two_callers_with_streams_open_do_not_wait_for_each_other(seen, monkeypatch):
-    monkeypatch.setattr(admission, "UNREAD_SECONDS", 0.05)
+    monkeypatch.setattr(holds, "UNREAD_SECONDS", 0.05)
     client, both_open = FakeClaude().client(), threading.Barrier(2)
 
     def nested(_):
@@ -75,7 +75,7 @@ def test_two_callers_with_streams_open_do_not_wait_for_each_other(seen, monkeypa
 
 @pytest.mark.parametrize("by", ["tasks", "threads"])
 def test_streams_that_are_opened_together_and_read_later_do_not_wait_for_each_other(seen, monkeypatch, by):
-    monkeypatch.setattr(admission, "UNREAD_SECONDS", 0.05)
+    monkeypatch.setattr(holds, "UNREAD_SECONDS", 0.05)
     fake = FakeClaude()
 
     async def in_tasks():
@@ -96,7 +96,7 @@ def test_streams_that_are_opened_together_and_read_later_do_not_wait_for_each_ot
 
 @pytest.mark.parametrize("reader", ["sync", "async"])
 def test_a_stream_whose_reader_waits_for_the_model_is_waited_for(seen, monkeypatch, reader):
-    monkeypatch.setattr(admission, "UNREAD_SECONDS", 0.6)
+    monkeypatch.setattr(holds, "UNREAD_SECONDS", 0.6)
     fake = FakeClaude([Reply("word", event_delay=1.8), "Done."])
 
     async def read():
@@ -189,7 +189,7 @@ def test_a_call_does_not_wait_for_ever_on_the_stream_of_the_task_that_awaits_it(
 
 def test_streams_that_each_await_a_child_tasks_call_do_not_wait_for_each_other(seen, monkeypatch):
     fake = FakeClaude([Reply(input_tokens=50, output_tokens=10)])
-    monkeypatch.setattr(admission, "UNREAD_SECONDS", 0.05)
+    monkeypatch.setattr(holds, "UNREAD_SECONDS", 0.05)
     seen.instrument(max_wait=20)
     client, big, both_open = fake.async_client(), params(max_tokens=8000), asyncio.Barrier(2)
 

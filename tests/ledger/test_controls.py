@@ -10,7 +10,7 @@ import time_machine
 import otel_claude
 from otel_claude import Budget, LimitExceeded, StoreError, balance, pause, resume, set_limit
 from otel_claude.ledger import controls
-from otel_claude.ledger.admission import Admission
+from otel_claude.ledger.holds import Admission
 from otel_claude.ledger.stores import open_store
 from tests.support import params
 

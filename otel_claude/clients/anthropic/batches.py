@@ -12,16 +12,15 @@ import msgspec
 
 from ...context import origin
 from ...engine.batches import BatchHold, ResultsWatch, hold_batch
+from ...engine.inputs import Endpoint
 from ...engine.setup import installed
 from ...faults import contained
-from ...ledger.labels import PROVIDER
+from ...formats.encoding import as_dict
+from ...formats.errors import is_gateways_timeout, may_be_billed
 from ...offload import finished, in_background
-from ..errors import is_gateways_timeout, may_be_billed
 from ..responses import decoder_for
 from ..tap import tap
-from .endpoint import ClientEndpoint
 from .http import http
-from .options import body_of
 
 _CREATION = re.compile(r"/v1/messages/batches/?(\?|$)")
 _RESULTS = re.compile(r"/v1/messages/batches/([\w-]{1,200})/results(\?|$)", re.ASCII)
@@ -34,9 +33,9 @@ class _Created(msgspec.Struct):
     id: str
 
 
-def attempt(send: Callable[[], Exchange], client: Any, options: Any) -> Exchange:
+def attempt(send: Callable[[], Exchange], endpoint: Callable[[], Endpoint], options: Any) -> Exchange:
     """Any attempt that is not a Messages call."""
-    if (take_hold := _holder(client, options)) is None or (hold := take_hold()) is None:
+    if (take_hold := _holder(endpoint, options)) is None or (hold := take_hold()) is None:
         exchange = send()
         _watch_results(options, exchange[0], is_async=False)
         return exchange
@@ -51,8 +50,10 @@ def attempt(send: Callable[[], Exchange], client: Any, options: Any) -> Exchange
     return exchange
 
 
-async def async_attempt(send: Callable[[], Awaitable[Exchange]], client: Any, options: Any) -> Exchange:
-    if (take_hold := _holder(client, options)) is None or (hold := await _off_loop(take_hold)) is None:
+async def async_attempt(
+    send: Callable[[], Awaitable[Exchange]], endpoint: Callable[[], Endpoint], options: Any
+) -> Exchange:
+    if (take_hold := _holder(endpoint, options)) is None or (hold := await _off_loop(take_hold)) is None:
         exchange = await send()
         if (watch := _watch_results(options, exchange[0], is_async=True)) and watch.written is not None:
             await finished(watch.written)
@@ -68,15 +69,14 @@ async def async_attempt(send: Callable[[], Awaitable[Exchange]], client: Any, op
     return exchange
 
 
-def _holder(client: Any, options: Any) -> Callable[[], BatchHold | None] | None:
+def _holder(endpoint: Callable[[], Endpoint], options: Any) -> Callable[[], BatchHold | None] | None:
     setup = installed.active
     if setup is None or setup.accounts is None:
         return None
     if options.method.lower() != "post" or not _CREATION.search(str(options.url)):
         return None
-    run = origin().run
-    keys = (run.keys if run else {}) | {PROVIDER: ClientEndpoint.of(client, options).billed_by()}
-    return partial(hold_batch, setup, setup.accounts, keys, run, body_of(options))
+    body = {**as_dict(options.json_data), **(options.extra_json or {})}
+    return partial(hold_batch, setup, setup.accounts, origin().run, endpoint(), body)
 
 
 async def _off_loop(take_hold: Callable[[], BatchHold | None]) -> BatchHold | None:

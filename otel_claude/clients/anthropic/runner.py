@@ -21,7 +21,7 @@ from ...runs.state import RunState, ToolCall
 from ...tools.timing import Timed, claim_by_arguments, claim_by_id
 
 _RUNNER, _TOOLS = "anthropic.lib.tools._beta_runner", "anthropic.lib.tools"
-_RUNNER_SPAN = "anthropic.messages.tool_runner"
+SPAN_NAME = "anthropic.messages.tool_runner"
 
 _runs: dict[int, RunState] = {}
 """Those of the runners outside blocks, by the ID of their span."""
@@ -40,10 +40,9 @@ def attach() -> None:
 
 
 @contained
-def run_of_runner(origin: Origin) -> RunState | None:
+def run_of(span: trace.Span, origin: Origin) -> RunState | None:
     """All the loops of one tool runner share a run, and its span."""
-    span = trace.get_current_span()
-    if getattr(span, "name", None) != _RUNNER_SPAN or not span.is_recording():
+    if not span.is_recording():
         return None
     if (run := _runs.get(spans.span_id(span))) is None:
         run = _runs[spans.span_id(span)] = runs.open_shared(origin.run)

@@ -17,8 +17,8 @@ from aiohttp import web
 from yarl import URL
 
 from ...faults import log_once, report_fault
+from ...formats.errors import status_type
 from ...stop import LimitExceeded
-from ..errors import status_type
 from ..httpx import async_metered
 from ..unseen import SPENDS_ON_SERVER
 from ..wire import ENDINGS

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import traceback
 
-from ..formats.encoding import as_dict
-from ..formats.reply import error_type as event_error_type
+from .encoding import as_dict
+from .reply import error_type as event_error_type
 
 _STATUS_TYPES = {
     400: "invalid_request_error",
