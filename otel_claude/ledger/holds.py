@@ -19,6 +19,7 @@ of any call on an event loop that it blocks. It makes do with what those leave.
 
 from __future__ import annotations
 
+import gc
 import itertools
 import logging
 import math
@@ -48,6 +49,7 @@ SMALL = 8
 """A worst case is small if this many would fit in what is spare."""
 SHARE_ALONE, SHARE_IN_COMPANY = 3, 8
 UNREAD_SECONDS = 30
+_COLLECT_SECONDS = 10
 _HURRY_SECONDS, _HURRY_SHARE = 2, 0.75
 """Other processes do not see our line, and may never all be done at once. So a waiter soon takes most for all."""
 _FIRST_POLL, _LONGEST_POLL = 0.01, 0.5  # other processes' settles wake nobody here
@@ -57,6 +59,7 @@ forks.in_child(open_holds.clear)
 _lock = forks.leaf_lock()
 """Guards every run's sums."""
 _tickets = itertools.count()
+_collected_at = -math.inf
 
 
 def spend(runs: Iterable[RunState], cost: Amounts, unseen: Amounts = (0, 0)) -> None:
@@ -447,7 +450,7 @@ class Admission(Struct, eq=False):
         plan = _plan(need, rooms)
         if plan.in_the_way(rooms) is None:
             return plan
-        if stuck := [hold for hold in list(open_holds) if self._is_behind_us(hold) or _is_abandoned(hold)]:
+        if stuck := [hold for hold in list(open_holds) if self._is_behind_us(hold) or _away(hold) > UNREAD_SECONDS]:
             rooms = [Room(room.cap, room.spent, room.held, _held_on(room.cap, stuck)) for room in rooms]
             if (tight := _too_tight(rooms, least)) is not None:
                 raise Refused(busy(tight.cap, tight.spent, None), tight.cap)
@@ -489,6 +492,7 @@ class Admission(Struct, eq=False):
         if left <= 0:
             raise Refused(busy(room.cap, room.spent, self.waited), room.cap)
         log_once("waiting", logging.WARNING, "Calls are waiting for one another, since little of a cap is free.")
+        _collect_dropped_streams()
         is_new = line.join(self._as_waiter(), room.cap.account)
         return 0 if is_new else min(left, longest)  # a hold may have been settled before we stood in line
 
@@ -502,10 +506,19 @@ class Admission(Struct, eq=False):
         return most
 
 
-def _is_abandoned(hold: Hold) -> bool:
+def _away(hold: Hold) -> float:
+    """For how many seconds its stream has not been read."""
     reader = hold.reader
     since = None if reader is None else reader.away_since
-    return since is not None and time.monotonic() - since > UNREAD_SECONDS
+    return 0 if since is None else time.monotonic() - since
+
+
+def _collect_dropped_streams() -> None:
+    """A web server drops the response of a user who has left, and only the garbage collector closes its stream."""
+    global _collected_at
+    if time.monotonic() - _collected_at > _COLLECT_SECONDS and any(_away(hold) > 1 for hold in list(open_holds)):
+        _collected_at = time.monotonic()
+        gc.collect()
 
 
 def _held_on(cap: Cap, holds: Sequence[Hold]) -> int:

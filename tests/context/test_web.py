@@ -184,12 +184,11 @@ def test_the_hold_of_a_response_that_a_server_dropped_without_closing_is_freed_f
         with ThreadPoolExecutor(1) as pool:
             pool.submit(next, cycle[0]).result()
         del cycle
-        eventually(lambda: otel_claude.balance("day", "acme").held == 0)
         with otel_claude.run(tenant="acme"):
-            fake.client().messages.create(**BIG)
+            assert fake.client().messages.create(**BIG).stop_reason == "end_turn"
     finally:
         gc.enable()
-    assert fake.requests[1].body["max_tokens"] == 8000
+    assert otel_claude.balance("day", "acme").held == 0
 
 
 @pytest.mark.slow

@@ -157,7 +157,7 @@ def test_a_senseless_limit_is_refused_where_it_is_written(field, value):
         (lambda: Limits(polling_tools="job_status"), "tuple of names"),
         (lambda: Budget("day"), "usd= or tokens="),
         (lambda: Budget("", usd=1), "name"),
-        (lambda: Budget("day", usd=1, window="week"), "window"),
+        (lambda: Budget("day", usd=1, window="fortnight"), "window"),
         (lambda: Budget("day", usd=1, per=5), "per"),
         (lambda: Budget("day", usd=1, timezone="Mars/Olympus"), "timezone"),
         (lambda: otel_claude.run(limits={"usd": 1}), "Limits"),
