@@ -7,57 +7,23 @@ the totals to be current.
 
 from __future__ import annotations
 
-import atexit
 import gc
-import multiprocessing.util
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 
 from . import forks
 from .faults import contained
 
 TICK_SECONDS = 0.5
-_LAST_WORK_SECONDS = 15
 
-_chores: list[Callable[[], object]] = []
+chores: list[Callable[[], object]] = []
+"""For each tick."""
 deferred: deque[Callable[[], object]] = deque()
 _draining = threading.RLock()
 _collecting_thread: int | None = None
 _thread: threading.Thread | None = None
-_last_work: Callable[[bool], object] | None = None
-
-
-def every_tick(chore: Callable[[], object]) -> None:
-    _chores.append(contained(chore))
-
-
-def at_exit(last_work: Callable[[bool], object] | None = None) -> None:
-    """Exit handlers run in reverse, and ours must precede the shutdown of any provider that it reports to.
-
-    So this is called again, without an argument, once a provider that came after us is seen to be in use.
-    """
-    global _last_work
-    _last_work = last_work or _last_work
-    atexit.unregister(_do_last_work)
-    atexit.register(_do_last_work, False)
-    if multiprocessing.parent_process() is not None:  # its workers exit without running exit handlers
-        multiprocessing.util.Finalize(None, _do_last_work, (True,), exitpriority=0)
-
-
-def before_death() -> None:
-    """On a thread, since the caller may be a signal handler that has interrupted the holder of a lock."""
-    thread = threading.Thread(target=_do_last_work, args=(True,), daemon=True)
-    with suppress(RuntimeError):  # the interpreter is shutting down, so its exit handlers are running
-        thread.start()
-        thread.join(_LAST_WORK_SECONDS)
-
-
-def _do_last_work(must_flush: bool) -> None:
-    if _last_work is not None:
-        _last_work(must_flush)
 
 
 def start() -> None:
@@ -105,8 +71,8 @@ def _keep_house() -> None:
     while True:
         time.sleep(TICK_SECONDS)
         catch_up()
-        for chore in _chores:
-            chore()
+        for chore in chores:
+            contained(chore)()
 
 
 def _reset() -> None:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import atexit
+import multiprocessing.util
+import signal
 import threading
 import time
+from contextlib import suppress
+from typing import Any
 
-from . import background, forks, live
+from . import background, forks, hooks, live
 from .context import origin
 from .engine import runs
 from .engine.setup import installed
@@ -17,6 +22,7 @@ from .telemetry.backends import Backends
 
 FLUSH_SECONDS = 10
 _LAST_NOTICES_SECONDS = 3
+_LAST_WORK_SECONDS = 15
 
 lock = threading.RLock()
 backends = Backends()
@@ -49,8 +55,34 @@ def _review_streams() -> None:
         watch.review()
 
 
+def finish_at_exit() -> None:
+    """Exit handlers run in reverse, and ours must precede the shutdown of any provider that it reports to.
+
+    So this is called again once a provider that came after us is seen to be in use.
+    """
+    atexit.unregister(_finish)
+    atexit.register(_finish, False)
+    if multiprocessing.parent_process() is not None:  # its workers exit without running exit handlers
+        multiprocessing.util.Finalize(None, _finish, (True,), exitpriority=0)
+
+
+def attach_uvicorn() -> None:
+    """It ends a graceful shutdown by raising its signal again, and the process dies without running exit handlers."""
+    hooks.apply([hooks.Hook("signal", "raise_signal", _raise_signal)])
+
+
+def _raise_signal(original: hooks.Function, _: object, args: hooks.Args, kwargs: hooks.Kwargs) -> Any:
+    if args and args[0] in (signal.SIGTERM, signal.SIGINT) and signal.getsignal(args[0]) == signal.SIG_DFL:
+        # On a thread, since the caller may be a signal handler that has interrupted the holder of a lock.
+        thread = threading.Thread(target=_finish, args=(True,), daemon=True)
+        with suppress(RuntimeError):  # the interpreter is shutting down, so its exit handlers are running
+            thread.start()
+            thread.join(_LAST_WORK_SECONDS)
+    return original(*args, **kwargs)
+
+
 @contained
-def at_exit(must_flush: bool) -> None:
+def _finish(must_flush: bool) -> None:
     background.catch_up()
     for watch in list(tracker.streams):  # what is still streaming has been paid for
         watch.end(None)
@@ -76,9 +108,5 @@ def _forked() -> None:
         log.warning("A run's cap does not follow into a forked process. Only budgets span processes.")
 
 
-background.every_tick(_review_streams)
-background.every_tick(tend_ledgers)
-background.every_tick(_end_idle_runs)
-background.every_tick(live.writer.tick)
-background.every_tick(backends.tick)
+background.chores += [_review_streams, tend_ledgers, _end_idle_runs, live.writer.tick, backends.tick]
 forks.in_child(_forked)

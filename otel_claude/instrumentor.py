@@ -104,7 +104,7 @@ def install(settings: Settings) -> None:
         installed.active = installed.latest = setup
         if setup.accounts or housekeeping.backends.is_scraped:  # else at the first call: gevent wants no early thread
             background.start()
-        background.at_exit(housekeeping.at_exit)
+        housekeeping.finish_at_exit()
 
 
 def uninstrument() -> None:

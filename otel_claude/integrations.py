@@ -32,7 +32,7 @@ INTEGRATIONS = (
     Integration("asyncio", "uvloop", ".context.handoffs:attach_uvloop"),
     Integration("anyio", "anyio.to_thread", ".context.handoffs:attach_anyio"),
     Integration("gevent", "gevent", ".context.handoffs:attach_gevent"),
-    Integration("uvicorn", "uvicorn", ".shutdown:attach"),
+    Integration("uvicorn", "uvicorn", ".housekeeping:attach_uvicorn"),
     Integration("anthropic", "anthropic", ".clients.anthropic:attach"),
     Integration("httpx", "httpx", ".clients.httpx:attach_httpx"),
     Integration("httpx", "httpx2", ".clients.httpx:attach_httpx2"),

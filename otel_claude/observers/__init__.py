@@ -9,7 +9,7 @@ from typing import ParamSpec
 from opentelemetry.metrics import get_meter_provider
 from opentelemetry.trace import get_tracer_provider
 
-from .. import background
+from .. import background, housekeeping
 from ..faults import report_fault
 from ..telemetry.meter import Meter
 from . import log
@@ -54,7 +54,7 @@ class Observers:
         if now != self._seen:
             self._seen = now
             background.start()
-            background.at_exit()
+            housekeeping.finish_at_exit()
 
 
 def _each(*methods: Callable[P, None] | None) -> Callable[P, None]:
