@@ -6,7 +6,7 @@ import logging
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import redirect_stdout
-from importlib import import_module
+from importlib import import_module, metadata
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Annotated, Any
@@ -31,20 +31,11 @@ _COLOURS = {COVERED: "green", CALLS_ONLY: "yellow", LEFT_OUT: "yellow", UNSEEN: 
 _PACKAGES = {"pydantic_ai": "pydantic-ai-slim", "strands": "strands-agents"}
 """By module, where the two names differ by more than a dash."""
 _NO_HOOKS = {
-    "agno": "httpx",
-    "boto3": "botocore",
-    "dspy": "httpx",
-    "google-adk": "httpx",
-    "instructor": "httpx",
-    "langchain-anthropic": "anthropic",
-    "langchain-aws": "botocore",
-    "litellm": "httpx",
-    "llama-index-llms-anthropic": "anthropic",
-    "mini-swe-agent": "httpx",
-    "openai": "httpx",
-    "openai-agents": "httpx",
+    "anthropic": ("langchain-anthropic", "llama-index-llms-anthropic"),
+    "botocore": ("boto3", "langchain-aws"),
+    "httpx": ("agno", "dspy", "google-adk", "instructor", "litellm", "mini-swe-agent", "openai", "openai-agents"),
 }
-"""Packages that have no hook of their own, and the integration that sees their calls."""
+"""Packages that have no hook of their own, by the integration that sees their calls."""
 _NO_ADAPTER = ("agno", "dspy", "google-adk", "llama-index-llms-anthropic", "mini-swe-agent", "openai-agents")
 """Those of them that run tools."""
 _CALLS_THROUGH = {
@@ -79,7 +70,8 @@ def doctor(
     wanted = integrations.chosen(settings.integrations, settings.disabled_integrations)
     with redirect_stdout(sys.stderr):  # some libraries print as they are imported
         hooked = [*_hooked(wanted), *_broken_supports(wanted)]
-    found = [_with_clients(verdict, hooked) for verdict in (*hooked, *_without_hooks())]
+    unhooked = [verdict for integration in _NO_HOOKS for verdict in _without_hooks(integration)]
+    found = [_with_clients(verdict, hooked) for verdict in (*hooked, *unhooked)]
     verdicts = sorted(found, key=lambda verdict: verdict.package)
     is_sound = all(verdict.status != BROKEN for verdict in verdicts)
     warnings = list(_store_warnings(settings.store))
@@ -157,8 +149,8 @@ def _problem(one: Integration) -> str | None:
         log.removeHandler(errors)
 
 
-def _without_hooks() -> Iterator[Verdict]:
-    for package, integration in _NO_HOOKS.items():
+def _without_hooks(integration: str) -> Iterator[Verdict]:
+    for package in _NO_HOOKS[integration]:
         if (version := _version(package)) is None:
             continue
         if package == "dspy" and _has_file(package, "dspy/clients/engines/lm15_engine.py"):
@@ -187,17 +179,13 @@ def _with_clients(verdict: Verdict, hooked: Sequence[Verdict]) -> Verdict:
 
 
 def _has_file(package: str, path: str) -> bool:
-    from importlib.metadata import distribution
-
-    return Path(str(distribution(package).locate_file(path))).exists()
+    return Path(str(metadata.distribution(package).locate_file(path))).exists()
 
 
 def _version(package: str) -> str | None:
-    from importlib.metadata import PackageNotFoundError, version
-
     try:
-        return version(package)
-    except PackageNotFoundError:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
         return None
 
 

@@ -34,8 +34,8 @@ class Backends:
         app_meters = settings.meter_provider is not None or exporters.app_has_meter_provider
         if meter is None and not app_meters:
             meter = self._meter_by_standard_variables()
-        if settings.otlp_endpoint is not None and (app_traces or (app_meters and meter is None)):
-            kinds = [kind for kind, has in (("spans", app_traces), ("metrics", app_meters and meter is None)) if has]
+        kinds = [kind for kind, has in (("spans", app_traces), ("metrics", app_meters and meter is None)) if has]
+        if settings.otlp_endpoint is not None and kinds:
             log.warning("otlp_endpoint is not used for %s: the application has its own provider.", " or ".join(kinds))
         exporters.send_spans(() if app_traces else export.targets("traces", settings.otlp_endpoint))
         own_meters = exporters.send_metrics(
