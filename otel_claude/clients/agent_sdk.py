@@ -109,7 +109,7 @@ class Query:
     def end(self) -> None:
         if (block := self._block) is not None:
             self._block = None
-            self._inside.run(block.__exit__, self.stop and LimitExceeded)
+            self._inside.run(block.__exit__, None if self.stop is None else LimitExceeded)
 
 
 class Session(Gateway):

@@ -5,6 +5,7 @@ import hmac
 import importlib.util
 import json
 import re
+import sys
 from pathlib import Path
 from urllib.parse import quote
 
@@ -15,7 +16,7 @@ from otel_claude.testing import Call, Fail, Reply
 from tests.frameworks.scripts import rounds_in
 from tests.frameworks.table import require
 from tests.servers import otlp_http
-from tests.support import MODEL
+from tests.support import MODEL, params
 
 pytestmark = pytest.mark.slow
 
@@ -203,6 +204,19 @@ def test_bedrock_is_signed_for_its_own_host_and_for_the_body_as_it_leaves(in_set
     assert (done.returncode, done.stdout) == (0, "Done.\n"), done
     assert api.requests[-1].body["max_tokens"] < 32_000  # which it asks for
     assert shell.recorded()["usd"] == pytest.approx(api.usd)
+
+
+def test_a_client_that_has_signed_for_the_gateway_is_signed_again(shell):
+    require("boto3")
+    api = shell.serve(
+        lambda request: "Done." if is_signed(request, "bedrock") else Fail(403), "ANTHROPIC_BEDROCK_BASE_URL"
+    )
+    shell.env |= AWS
+    call = f"import anthropic; anthropic.AnthropicBedrock().messages.create(**{params(model=f'anthropic.{MODEL}')})"
+
+    done = shell.run("--usd", "1", "--", sys.executable, "-c", call)
+
+    assert (done.returncode, len(shell.recorded()["turns"]), api.request_count) == (0, 1, 1), done.stderr
 
 
 @pytest.mark.parametrize(

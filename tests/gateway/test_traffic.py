@@ -3,7 +3,11 @@
 import gzip
 import json
 import socket
+import ssl
+import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import anthropic
 import pytest
@@ -146,6 +150,20 @@ def test_a_minutes_budget_asks_the_program_to_wait(shell):
     assert finish(process).returncode == 0
 
 
+def test_money_that_another_call_holds_asks_the_program_to_wait(shell):
+    api = shell.serve([Reply("Done.", delay=60), "Done."])
+    shell.env |= {"OTEL_CLAUDE_MAX_WAIT": "0", "OTEL_CLAUDE_HOLDS": "worst_case"}
+    process, client = shell.open("--usd", "0.2")
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(ask, client, max_tokens=12_000)
+        eventually(lambda: api.in_flight)
+        refusal = ask(client, max_tokens=12_000)
+        done = finish(process)
+
+    assert (refusal.status_code, refusal.headers["retry-after"], done.returncode) == (429, "1", 0)
+
+
 def test_many_calls_at_once_stay_within_the_cap(shell):
     api = shell.serve(Reply("Done.", output_tokens=1000, delay=0.05))
     process, client = shell.open("--usd", "0.2")
@@ -153,7 +171,7 @@ def test_many_calls_at_once_stay_within_the_cap(shell):
     with ThreadPoolExecutor(20) as pool:
         statuses = set(pool.map(lambda n: ask(client, stream=n % 2 == 0).status_code, range(20)))
 
-    finish(process)
+    assert finish(process).stderr.count("\n") == 1  # with no advice on the repeats or the waiting
     assert statuses == {200, 402}
     assert 0.1 < api.usd <= 0.2
     assert shell.recorded()["usd"] == pytest.approx(api.usd)
@@ -250,3 +268,57 @@ def test_litellms_variable_keeps_an_upstream_of_its_own(shell):
 
     assert (usual.request_count, litellms.request_count) == (0, 1)
     assert shell.recorded()["usd"] == pytest.approx(litellms.usd)
+
+
+class Counter(BaseHTTPRequestHandler):
+    """Its reply is compressed, and has the size of the request as its count of input tokens."""
+
+    def do_POST(self):
+        size = len(self.rfile.read(int(self.headers["content-length"])))
+        reply = {"type": "message", "model": MODEL, "content": [], "usage": {"input_tokens": size, "output_tokens": 0}}
+        self.send_response(200)
+        self.send_header("content-encoding", "gzip")
+        self.end_headers()
+        self.wfile.write(gzip.compress(json.dumps(reply | {"stop_reason": "end_turn"}).encode()))
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def certificate(shell):
+    """That of a `Counter` behind TLS, which is made the upstream."""
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*make.split(), "-keyout", "key", "-out", "ca"], cwd=shell.home, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(shell.home / "ca", shell.home / "key")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Counter) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        shell.env["ANTHROPIC_BASE_URL"] = f"https://127.0.0.1:{server.server_port}"
+        yield str(shell.home / "ca")
+        server.shutdown()
+
+
+def test_an_upstreams_certificate_is_checked(certificate, shell):
+    response = ask(shell.open()[1])
+
+    assert (response.status_code, "certificate" in response.text) == (502, True)
+
+
+def test_a_compressed_reply_from_behind_ones_own_certificate_is_charged(certificate, shell):
+    shell.env["NODE_EXTRA_CA_CERTS"] = certificate
+    process, client = shell.open()
+
+    tokens = ask(client).json()["usage"]["input_tokens"]
+
+    finish(process)
+    assert shell.recorded()["usd"] == pytest.approx(tokens * 3e-6)
+
+
+def test_an_upload_may_be_larger_than_a_request_for_a_reply(certificate, shell):
+    shell.env["SSL_CERT_FILE"] = certificate
+
+    response = shell.open()[1].post("/v1/files", content=bytes(70 * 2**20))
+
+    assert response.json()["usage"]["input_tokens"] == 70 * 2**20

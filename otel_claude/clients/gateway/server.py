@@ -83,8 +83,10 @@ class Exchange:
         incoming, gateway = self._incoming, self._gateway
         url = httpx2.URL(self._upstream.url(path, incoming.headers))
         is_call = incoming.method == "POST" and url.path.endswith(ENDINGS) and "/count-tokens" not in url.path
-        if (body := await self._read(is_whole=is_call or self._upstream.signs)) is None:
+        if (body := await self._read(is_whole=is_call or self._upstream.must_sign(incoming.headers))) is None:
             return _error(413, f"otel-claude's gateway takes a request of up to {LARGEST_BODY // 2**20} MiB.")
+        if not gateway.is_open:  # it has been closed while the body came
+            return _error(404, "Not found.")
         headers = _end_to_end(incoming.raw_headers)
         request = httpx2.Request(incoming.method, url, headers=headers, content=body, extensions=_LONGEST_WAIT)
         spends = is_call or (incoming.method == "POST" and SPENDS_ON_SERVER.search(url.path) is not None)
@@ -134,7 +136,13 @@ class Exchange:
         url, upstream, headers = request.url, self._upstream, dict(request.headers.items())
         headers.pop("host", None)
         headers.pop("content-length", None)
-        if upstream.signs:
+        if (
+            self._upload is not None
+            and self._incoming.content_length
+            and "content-encoding" not in self._incoming.headers
+        ):
+            headers["content-length"] = str(self._incoming.content_length)
+        if upstream.must_sign(headers):
             try:
                 headers = await asyncio.to_thread(upstream.signed, request.method, str(url), headers, request.content)
             except Exception as error:
