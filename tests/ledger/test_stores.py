@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from otel_claude.ledger.stores import open_store
-from otel_claude.ledger.stores.base import BATCH, GROWING, Account, Charge, Claim, Lease
+from otel_claude.ledger.stores.base import BATCH, Account, Charge, Claim, Lease
 
 LIMITS = {"a": 100, "b": 60, "c": 2**62}
 AMOUNTS = st.dictionaries(st.sampled_from(list(LIMITS)), st.integers(0, 70), min_size=1)
@@ -47,7 +47,7 @@ def test_a_store_behaves_like_the_model(opened):
         def live_on(self, key, kind):
             return [amounts[key] for hold, amounts in self.live.items() if key in amounts and hold.startswith(kind)]
 
-        @rule(amounts=AMOUNTS, kind=st.sampled_from(["", GROWING, BATCH]), dies=st.booleans(), twice=st.booleans())
+        @rule(amounts=AMOUNTS, kind=st.sampled_from(["", BATCH]), dies=st.booleans(), twice=st.booleans())
         def hold(self, amounts, kind, dies, twice):
             hold = f"{kind}hold{next(numbers)}"
             fits = all(self.spent[key] + self.held(key) + amount <= LIMITS[key] for key, amount in amounts.items())
@@ -97,30 +97,23 @@ def test_a_store_behaves_like_the_model(opened):
                     self.held(key),
                     self.estimated[key],
                 )
-                assert level.streams == len(self.live_on(key, GROWING))
                 assert level.batched == sum(self.live_on(key, BATCH))
 
     run_state_machine_as_test(Ledger, settings=settings(max_examples=30, stateful_step_count=25))
 
 
 @pytest.mark.parametrize("lease", [600, -1], ids=["live", "lapsed"])
-def test_a_hold_that_is_taken_again_changes_on_every_account_or_on_none(opened, lease):
+def test_a_hold_that_is_renewed_changes_on_every_account_whether_or_not_it_fits(opened, lease):
     wide, narrow = Account("group", "wide"), Account("group", "narrow")
 
-    def hold(name, amount, ceiling=None, lease=600):
-        return opened.hold(Lease(name, [Claim(wide, 1000, amount), Claim(narrow, 100, amount, ceiling)]), lease, {})
+    def stream(amount, name="stream"):
+        return Lease(name, [Claim(wide, 1000, amount, None, 7, 5), Claim(narrow, 100, amount, None, 7, 5)])
 
-    def sums():
-        return [(level.spent, level.held, level.streams, level.limit) for level in map(opened.read, (wide, narrow))]
-
-    assert hold("+other", 10)[0] and hold("plain", 10)[0] and hold("+stream", 30, lease=lease)[0]
-    granted, levels = hold("+stream", 81)
-    assert not granted
-    assert [(level.spent, level.held, level.streams) for level in levels] == [(0, 20, 1)] * 2
-    assert sums() == [(0, 50, 2, 1000), (0, 50, 2, 100)]
-    assert not hold("+stream", 31, ceiling=50)[0]
-    assert hold("+stream", 80)[0] and hold("+stream", 5, ceiling=0)[0]
-    assert sums() == [(0, 25, 2, 1000), (0, 25, 2, 100)]
+    assert opened.hold(stream(20, "other.1"), 600, {})[0] and opened.hold(stream(30), lease, {})[0]
+    assert [(level.spent, level.held) for level in opened.renew([stream(90)], 600)] == [(0, 110)] * 2
+    assert (opened.committed(narrow, "nobody"), opened.committed(narrow, "other")) == (10, 5)
+    opened.renew([stream(90)], -1)
+    assert [(level.spent, level.held) for level in map(opened.read, (wide, narrow))] == [(7, 20)] * 2
 
 
 def test_large_amounts_stay_exact(opened):
