@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -42,10 +41,11 @@ _SAVE = """INSERT INTO accounts (grp, key, cap, expires, spent, held, estimated,
 _ADD_HISTORY = f"""INSERT INTO history VALUES (?,?,?{",?" * len(SUMS)})
     ON CONFLICT (length, start, key) DO UPDATE SET {", ".join(f"{sum} = {sum} + excluded.{sum}" for sum in SUMS)}"""
 _LEVELS = f"""SELECT key, expires, spent, held, estimated, cap,
-    (SELECT coalesce(sum(amount), 0) FROM holds h WHERE {_ITS} AND deadline <= :now),
-    (SELECT coalesce(sum(coalesce(u.estimated, amount)), 0) FROM {_WITH_USES} WHERE {_ITS} AND deadline <= :now),
-    (SELECT coalesce(sum(amount), 0) FROM holds h WHERE {_ITS} AND deadline > :now AND id GLOB '{BATCH}*'),
-    (SELECT coalesce(sum(times), 0) FROM marks h WHERE {_ITS} AND name = '{REFUSED}')"""
+    (SELECT coalesce(sum(amount), 0) FROM holds h WHERE {_ITS} AND deadline <= now),
+    (SELECT coalesce(sum(coalesce(u.estimated, amount)), 0) FROM {_WITH_USES} WHERE {_ITS} AND deadline <= now),
+    (SELECT coalesce(sum(amount), 0) FROM holds h WHERE {_ITS} AND deadline > now AND id GLOB '{BATCH}*'),
+    (SELECT coalesce(sum(times), 0) FROM marks h WHERE {_ITS} AND name = '{REFUSED}')
+    FROM (SELECT ? AS now),"""
 _FULLNESS = "CASE cap WHEN 0 THEN 1 ELSE 1.0 * spent / cap END DESC"
 
 
@@ -57,72 +57,121 @@ class SqliteStore:
         self._reports = Connection(path) if self.blocks else self._calls  # a long read must not take calls' turns
 
     def check(self) -> bool:
-        return self._calls.write(_forget_expired)
+        with self._calls.transaction() as database:
+            return _forget_expired(database)
 
     def hold(self, lease: Lease, seconds: float, assumed: Controls) -> tuple[bool, list[Level]]:
-        return self._calls.write(_hold, lease, seconds, assumed)
+        with self._calls.transaction() as database:
+            _confirm(database, assumed)
+            now = time.time()
+            found = [(claim, _without(database, claim.account, lease.id, now)) for claim in lease.claims]
+            if all(at.spent + at.held + claim.amount <= claim.most for claim, at in found):
+                for claim, at in found:
+                    _save_held(database, claim, at, lease.id, now + seconds)
+                _save_estimate(database, lease, now + seconds)
+                return True, [Level(at.spent, at.held, at.estimated, claim.limit) for claim, at in found]
+            for claim, at in found:
+                _save_released(database, claim, at, lease.id)
+            return False, [_read(database, claim.account) for claim in lease.claims]
 
     def renew(self, leases: Sequence[Lease], seconds: float) -> list[Level]:
-        return self._calls.write(_renew, leases, seconds)
+        with self._calls.transaction() as database:
+            now, levels = time.time(), []
+            for lease in leases:
+                for claim in lease.claims:
+                    at = _without(database, claim.account, lease.id, now)
+                    _save_held(database, claim, at, lease.id, now + seconds)
+                    levels.append(Level(at.spent, at.held + claim.amount, at.estimated, claim.limit))
+                _save_estimate(database, lease, now + seconds)
+            return levels
 
     def committed(self, account: Account, writer: str) -> int:
-        return self._calls.read(_committed, account, writer)
+        query = f"""SELECT coalesce(sum(coalesce(firm, amount)), 0) FROM {_WITH_USES}
+            WHERE {_ONE} AND deadline > ? AND id NOT GLOB ?"""
+        with self._calls.transaction(writes=False) as database:
+            (firm,) = database.execute(query, (account.group, account.key, time.time(), f"{writer}.*")).fetchone()
+            return int(_read(database, account).spent + firm)
 
     def settle(self, writer: str, charges: Sequence[Charge]) -> list[Level]:
-        return self._calls.write(_settle, writer, charges)
+        with self._calls.transaction() as database:
+            now, levels = time.time(), []
+            (applied,) = database.execute("SELECT number FROM writers WHERE id = ?", (writer,)).fetchone() or (0,)
+            for charge in charges:
+                if charge.number > applied:
+                    levels += _charge(database, charge, now)
+                else:
+                    levels += [_read(database, claim.account) for claim in charge.claims]
+            database.execute("REPLACE INTO writers VALUES (?,?,?)", (writer, max(applied, charges[-1].number), now))
+            return levels
 
     def mark(self, marks: Sequence[Mark]) -> list[bool]:
-        return self._calls.write(lambda database: [_mark(database, mark) for mark in marks])
+        with self._calls.transaction() as database:
+            return [_mark(database, mark) for mark in marks]
 
     def marked(self, account: Account, name: str) -> int | None:
-        query = f"SELECT cap FROM marks WHERE {_ONE} AND name = ?"
-        rows = self._calls.read(_rows, query, (account.group, account.key, name))
+        rows = self._calls.rows(f"SELECT cap FROM marks WHERE {_ONE} AND name = ?", account.group, account.key, name)
         return int(rows[0][0]) if rows else None
 
     def read(self, account: Account) -> Level:
-        return self._calls.read(_read, account)
+        with self._calls.transaction(writes=False) as database:
+            return _read(database, account)
 
     def groups(self) -> list[str]:
-        return [group for group, _ in self._reports.read(_groups, "accounts")]
+        with self._reports.transaction(writes=False) as database:
+            return [group for group, _ in _groups(database, "accounts")]
 
     def fullest(self, group: str, most: int | None) -> list[tuple[Account, Level]]:
-        accounts = f"SELECT * FROM accounts WHERE grp = :group ORDER BY {_FULLNESS} LIMIT :most"
-        values = {"group": group, "most": most or -1, "now": time.time()}
-        rows = self._reports.read(_rows, f"{_LEVELS} FROM ({accounts}) a ORDER BY {_FULLNESS}", values)
+        accounts = f"SELECT * FROM accounts WHERE grp = ? ORDER BY {_FULLNESS} LIMIT ?"
+        rows = self._reports.rows(f"{_LEVELS} ({accounts}) a ORDER BY {_FULLNESS}", time.time(), group, most or -1)
         return [(Account(group, key, expires), _level(*sums)) for key, expires, *sums in rows]
 
     def reset(self, account: Account) -> None:
-        self._calls.write(_reset, account)
+        with self._calls.transaction() as database:
+            where = (account.group, account.key)
+            _lapse(database, account, time.time())
+            database.execute(f"DELETE FROM holds WHERE {_ONE} AND deadline IS NULL", where)
+            database.execute(f"DELETE FROM marks WHERE {_ONE}", where)
+            database.execute(f"UPDATE accounts SET spent = 0, estimated = 0, warned = 0 WHERE {_ONE}", where)
 
     def controls(self, names: Sequence[str] | None) -> Controls:
         if names is None:
-            return dict(self._reports.read(_rows, "SELECT name, value FROM controls", ()))
-        return self._calls.read(_controls, names)
+            return dict(self._reports.rows("SELECT name, value FROM controls"))
+        with self._calls.transaction(writes=False) as database:
+            return _controls(database, names)
 
     def set_controls(self, values: Controls, assumed: Controls) -> None:
-        self._calls.write(_set_controls, values, assumed)
+        with self._calls.transaction() as database:
+            _confirm(database, assumed)
+            for name, value in values.items():
+                if value:
+                    database.execute("REPLACE INTO controls VALUES (?,?)", (name, value))
+                else:
+                    database.execute("DELETE FROM controls WHERE name = ?", (name,))
 
     def history(self, length: int, start: int) -> Sequence[tuple[str, Sequence[int]]]:
         query = f"SELECT key, {', '.join(SUMS)} FROM history WHERE length = ? AND start = ?"
-        return [(row[0], row[1:]) for row in self._reports.read(_rows, query, (length, start))]
+        return [(row[0], row[1:]) for row in self._reports.rows(query, length, start)]
 
     def lapsed(self) -> list[Entry]:
-        rows = self._reports.read(_rows, "SELECT entry FROM estimates WHERE deadline <= ?", (time.time(),))
+        rows = self._reports.rows("SELECT entry FROM estimates WHERE deadline <= ?", time.time())
         return [msgspec.json.decode(entry, type=Entry) for (entry,) in rows]
 
     def keep_batch(self, batch_id: str, record: str) -> None:
-        values = (batch_id, record, time.time() + BATCH_KEPT_SECONDS)
-        self._calls.write(_rows, "REPLACE INTO batches VALUES (?,?,?)", values)
+        with self._calls.transaction() as database:
+            database.execute(
+                "REPLACE INTO batches VALUES (?,?,?)", (batch_id, record, time.time() + BATCH_KEPT_SECONDS)
+            )
 
     def batch(self, batch_id: str) -> str | None:
-        rows = self._calls.read(_rows, "SELECT record FROM batches WHERE id = ?", (batch_id,))
+        rows = self._calls.rows("SELECT record FROM batches WHERE id = ?", batch_id)
         return str(rows[0][0]) if rows else None
 
     def keep_listing(self, worker: str, listing: bytes, seconds: int) -> None:
-        self._calls.write(_rows, "REPLACE INTO listings VALUES (?,?,?)", (worker, time.time() + seconds, listing))
+        with self._calls.transaction() as database:
+            database.execute("REPLACE INTO listings VALUES (?,?,?)", (worker, time.time() + seconds, listing))
 
     def listings(self) -> list[bytes]:
-        rows = self._reports.read(_rows, "SELECT listing FROM listings WHERE expires > ?", (time.time(),))
+        rows = self._reports.rows("SELECT listing FROM listings WHERE expires > ?", time.time())
         return [listing for (listing,) in rows]
 
     def close(self) -> None:
@@ -140,10 +189,6 @@ class _Rest(Struct, gc=False):
     """That hold's amount, if it is there."""
 
 
-def _rows(database: Database, query: str, values: Any) -> list[Any]:
-    return database.execute(query, values).fetchall()
-
-
 def _without(database: Database, account: Account, hold: str, now: float) -> _Rest:
     row = database.execute(_WITH_HOLD, (hold, account.group, account.key)).fetchone()
     spent, held, estimated, due, own, deadline = row or (0, 0, 0, NEVER, None, None)
@@ -158,7 +203,7 @@ def _without(database: Database, account: Account, hold: str, now: float) -> _Re
 def _lapse(database: Database, account: Account, now: float) -> None:
     where, held, lost = (account.group, account.key), 0, 0
     late = f"SELECT id, amount, coalesce(u.estimated, amount) FROM {_WITH_USES} WHERE {_ONE} AND deadline <= ?"
-    for hold, amount, used in _rows(database, late, (*where, now)):
+    for hold, amount, used in database.execute(late, (*where, now)).fetchall():
         database.execute(f"UPDATE holds SET deadline = NULL, amount = ? WHERE {_ONE} AND id = ?", (used, *where, hold))
         database.execute(f"DELETE FROM uses WHERE {_ONE} AND id = ?", (*where, hold))
         held, lost = held + amount, lost + used
@@ -196,58 +241,18 @@ def _save_estimate(database: Database, lease: Lease, deadline: float) -> None:
         database.execute("REPLACE INTO estimates VALUES (?,?,?)", (lease.id, deadline, entry))
 
 
-def _hold(database: Database, lease: Lease, seconds: float, assumed: Controls) -> tuple[bool, list[Level]]:
-    _confirm(database, assumed)
-    now = time.time()
-    found = [(claim, _without(database, claim.account, lease.id, now)) for claim in lease.claims]
-    if all(at.spent + at.held + claim.amount <= claim.most for claim, at in found):
-        for claim, at in found:
-            _save_held(database, claim, at, lease.id, now + seconds)
-        _save_estimate(database, lease, now + seconds)
-        return True, [Level(at.spent, at.held, at.estimated, claim.limit) for claim, at in found]
-    for claim, at in found:
-        _save_released(database, claim, at, lease.id)
-    return False, [_read(database, claim.account) for claim in lease.claims]
-
-
-def _renew(database: Database, leases: Sequence[Lease], seconds: float) -> list[Level]:
-    now, levels = time.time(), []
-    for lease in leases:
-        for claim in lease.claims:
-            at = _without(database, claim.account, lease.id, now)
-            _save_held(database, claim, at, lease.id, now + seconds)
-            levels.append(Level(at.spent, at.held + claim.amount, at.estimated, claim.limit))
-        _save_estimate(database, lease, now + seconds)
-    return levels
-
-
-def _committed(database: Database, account: Account, writer: str) -> int:
-    query = f"""SELECT coalesce(sum(coalesce(firm, amount)), 0) FROM {_WITH_USES}
-        WHERE {_ONE} AND deadline > ? AND id NOT GLOB ?"""
-    ((firm,),) = _rows(database, query, (account.group, account.key, time.time(), f"{writer}.*"))
-    return int(_read(database, account).spent + firm)
-
-
-def _settle(database: Database, writer: str, charges: Sequence[Charge]) -> list[Level]:
-    now = time.time()
-    (applied,) = database.execute("SELECT number FROM writers WHERE id = ?", (writer,)).fetchone() or (0,)
+def _charge(database: Database, charge: Charge, now: float) -> list[Level]:
     levels = []
-    for charge in charges:
-        is_new = charge.number > applied
-        for claim in charge.claims:
-            account = claim.account
-            at = _without(database, account, charge.hold if is_new else "", now)
-            if is_new:
-                at.spent = max(0, at.spent + claim.amount)
-                at.estimated += claim.estimated or 0
-                _save_released(database, claim, at, charge.hold)
-            levels.append(Level(at.spent, at.held, at.estimated, claim.limit))
-        if is_new:
-            database.execute("DELETE FROM estimates WHERE id = ?", (charge.hold,))
-            for entry in charge.entries:
-                for length in HISTORY_KEPT_SECONDS:
-                    database.execute(_ADD_HISTORY, (length, entry.at // length * length, entry.key, *entry.sums))
-    database.execute("REPLACE INTO writers VALUES (?,?,?)", (writer, max(applied, charges[-1].number), now))
+    for claim in charge.claims:
+        at = _without(database, claim.account, charge.hold, now)
+        at.spent = max(0, at.spent + claim.amount)
+        at.estimated += claim.estimated or 0
+        _save_released(database, claim, at, charge.hold)
+        levels.append(Level(at.spent, at.held, at.estimated, claim.limit))
+    database.execute("DELETE FROM estimates WHERE id = ?", (charge.hold,))
+    for entry in charge.entries:
+        for length in HISTORY_KEPT_SECONDS:
+            database.execute(_ADD_HISTORY, (length, entry.at // length * length, entry.key, *entry.sums))
     return levels
 
 
@@ -268,8 +273,7 @@ def _level(spent: int, held: int, estimated: int, limit: int, lapsed: int, lost:
 
 
 def _read(database: Database, account: Account) -> Level:
-    values = {"group": account.group, "key": account.key, "now": time.time()}
-    row = database.execute(f"{_LEVELS} FROM accounts a WHERE grp = :group AND key = :key", values).fetchone()
+    row = database.execute(f"{_LEVELS} accounts a WHERE {_ONE}", (time.time(), account.group, account.key)).fetchone()
     return _level(*row[2:]) if row else Level()
 
 
@@ -282,14 +286,6 @@ def _groups(database: Database, table: str) -> list[tuple[str, int]]:
     return groups
 
 
-def _reset(database: Database, account: Account) -> None:
-    where = (account.group, account.key)
-    _lapse(database, account, time.time())
-    database.execute(f"DELETE FROM holds WHERE {_ONE} AND deadline IS NULL", where)
-    database.execute(f"DELETE FROM marks WHERE {_ONE}", where)
-    database.execute(f"UPDATE accounts SET spent = 0, estimated = 0, warned = 0 WHERE {_ONE}", where)
-
-
 def _controls(database: Database, names: Sequence[str]) -> Controls:
     query = f"SELECT name, value FROM controls WHERE name IN ({','.join('?' * len(names))})"
     return dict.fromkeys(names, "") | dict(database.execute(query, names))
@@ -298,15 +294,6 @@ def _controls(database: Database, names: Sequence[str]) -> Controls:
 def _confirm(database: Database, assumed: Controls) -> None:
     if assumed and (current := _controls(database, list(assumed))) != assumed:
         raise Outdated(current)
-
-
-def _set_controls(database: Database, values: Controls, assumed: Controls) -> None:
-    _confirm(database, assumed)
-    for name, value in values.items():
-        if value:
-            database.execute("REPLACE INTO controls VALUES (?,?)", (name, value))
-        else:
-            database.execute("DELETE FROM controls WHERE name = ?", (name,))
 
 
 def _forget_expired(database: Database) -> bool:

@@ -6,14 +6,14 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ... import forks
 from .base import FORMAT, StoreError, StoreUnfit, Sums, newer_format
 
-T = TypeVar("T")
 Database = sqlite3.Connection
 
 TIMEOUT_SECONDS = 5.0
@@ -51,12 +51,9 @@ class Connection:
         self._lock = threading.RLock()
         _connections.add(self)
 
-    def write(self, work: Callable[..., T], *args: Any) -> T:
-        return self._transact("BEGIN IMMEDIATE", work, args)
-
-    def read(self, work: Callable[..., T], *args: Any) -> T:
-        """It sees one moment of the file, and neither waits for a writer nor makes one wait."""
-        return self._transact("BEGIN", work, args)
+    def rows(self, query: str, *values: object) -> list[Any]:
+        with self.transaction(writes=False) as database:
+            return database.execute(query, values).fetchall()
 
     def close(self) -> None:
         with self._lock:
@@ -64,7 +61,9 @@ class Connection:
                 self._database.close()
                 self._database = None
 
-    def _transact(self, begin: str, work: Callable[..., T], args: tuple[Any, ...]) -> T:
+    @contextmanager
+    def transaction(self, writes: bool = True) -> Iterator[Database]:
+        """One that only reads sees one moment of the file, and neither waits for a writer nor makes one wait."""
         give_up = time.monotonic() + TIMEOUT_SECONDS
         if not self._lock.acquire(timeout=TIMEOUT_SECONDS):
             raise StoreError(f"the ledger {self._path} is unusable: database is locked")
@@ -74,8 +73,8 @@ class Connection:
                 database.execute(f"PRAGMA busy_timeout = {patience * 1000:.0f}")
                 self._patience = patience
             with database:
-                database.execute(begin)
-                return work(database, *args)
+                database.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+                yield database
         except (sqlite3.Error, OSError, OverflowError) as error:
             unfit = isinstance(error, OSError) or getattr(error, "sqlite_errorname", "").startswith(_UNFIT)
             raise (StoreUnfit if unfit else StoreError)(f"the ledger {self._path} is unusable: {error}") from None
