@@ -9,6 +9,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
+from urllib.parse import urlsplit
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,11 +18,9 @@ from opentelemetry.trace import TracerProvider
 
 from . import checks
 from .integrations import NAMES
-from .ledger.budgets import Budget
-from .ledger.notices import Notice
+from .ledger.budgets import Budget, Notice
 from .ledger.stores import full_url
-from .ledger.webhook import checked_url
-from .ledger.zones import checked_zones
+from .ledger.zones import zone_named
 from .runs.limits import Limits, checked_limits
 from .telemetry.export import check_endpoint
 
@@ -72,14 +71,14 @@ def checked(values: dict[str, Any]) -> Settings:
     if "store" in given:
         given["store"] = full_url(given["store"])
     if "timezones" in given:
-        given["timezones"] = checked_zones(given["timezones"])
+        given["timezones"] = _checked_names("timezones", given["timezones"], "Europe/Paris", zone_named)
     if "webhook" in given:
-        given["webhook"] = checked_url(given["webhook"])
+        given["webhook"] = _checked_webhook(given["webhook"])
     if "max_wait" in given:
         given["max_wait"] = checks.amount("max_wait", given["max_wait"])
     for name in ("integrations", "disabled_integrations"):
         if name in given:
-            given[name] = _checked_integrations(name, given[name])
+            given[name] = _checked_names(name, given[name], "anthropic", lambda of, one: checks.choice(of, one, *NAMES))
     settings = Settings(**given)
     checks.choice("holds", settings.holds, "adaptive", "worst_case")
     checks.choice("on_store_error", settings.on_store_error, "continue", "refuse")
@@ -116,13 +115,24 @@ def checked(values: dict[str, Any]) -> Settings:
     return settings
 
 
-def _checked_integrations(setting: str, names: object) -> tuple[str, ...]:
+def _checked_names(setting: str, names: object, example: str, check: Callable[[str, str], object]) -> tuple[str, ...]:
     if isinstance(names, str) or not isinstance(names, Iterable):
-        raise TypeError(f"{setting} must be a list of names, such as ['anthropic'], not {names!r:.40}")
+        raise TypeError(f"{setting} must be a list of names, such as [{example!r}], not {names!r:.40}")
     listed = tuple(names)
     for name in listed:
-        checks.choice(f"each of {setting}", name, *NAMES)
+        check(f"each of {setting}", name)
     return listed
+
+
+def _checked_webhook(url: object) -> str:
+    try:
+        parts = urlsplit(text := url.strip() if isinstance(url, str) else "")
+        is_plain = text.isascii() and text.isprintable() and " " not in text
+        if is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return text
+    except ValueError:
+        pass
+    raise ValueError("webhook must be a URL that begins with https:// or http://, with no spaces and in ASCII")
 
 
 def _checked_budgets(budgets: object) -> tuple[Budget, ...]:

@@ -169,6 +169,16 @@ class Balance:
     """How many calls it has refused in this window."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Notice(Balance):
+    """An account's balance, and why it is being told of."""
+
+    kind: Literal["threshold", "refused"]
+    threshold: float | None
+    """The share of the limit that was passed, if that is the kind."""
+    text: str
+
+
 def balance_of(account: Account, level: Level, limit: int) -> Balance:
     window = Window.named(account.group)
     unit = UNITS.index(window.unit)

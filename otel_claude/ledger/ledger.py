@@ -21,29 +21,18 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from ..faults import contained, log
 from ..offload import in_background
-from . import backlog, batches
+from . import batches, unsettled
 from .controls import KnownControls, Pauses
 from .local import LocalAccounts
-from .outbox import MOST_AT_ONCE, Outbox
+from .outbox import MOST_AT_ONCE, Outbox, replay
 from .stores import open_store
-from .stores.base import (
-    BATCH,
-    Account,
-    Claim,
-    Controls,
-    Entry,
-    Lease,
-    Level,
-    Mark,
-    Outdated,
-    StoreError,
-    StoreUnfit,
-)
+from .stores.base import BATCH, Account, Claim, Controls, Entry, Lease, Level, Mark, Outdated, StoreError, StoreUnfit
 from .zones import Zones
 
 LEASE_SECONDS = 60.0
@@ -52,8 +41,7 @@ _CHECK_SECONDS = 600
 _BETWEEN_SENDINGS = 0.02
 _LONGEST_TURN_SECONDS = 6  # a signal handler may have interrupted the writer on its own thread
 
-unsettled: set[Ledger] = set()
-"""The ledgers that may have holds or debts. A call can still bring one here after `instrument()` has let it go."""
+T = TypeVar("T")
 
 
 class Ledger:
@@ -110,11 +98,7 @@ class Ledger:
     def keep_zones(self, names: Iterable[str]) -> None:
         """Have history keep their days too. If the store is down, it hears of them when it is back."""
         self.zones = Zones(self.zones.names.union(names))
-        if not self.down:
-            try:
-                self.zones = self.zones.shared_with(self.store)
-            except StoreError as error:
-                self._went_down(error)
+        self.zones = self._if_up(lambda: self.zones.shared_with(self.store)) or self.zones
 
     def new_id(self, *, for_batch: bool = False) -> str:
         return f"{BATCH if for_batch else ''}{self._writer}.{next(self._ids)}"
@@ -227,45 +211,31 @@ class Ledger:
                 self._in_turn(self._catch_up, lambda: self.down)
 
     def refresh_controls(self, names: Sequence[str]) -> None:
-        if not self.down:
-            try:
-                self.controls.learn(self.store.controls(names), self.store)
-            except StoreError as error:
-                self._went_down(error)
+        self._if_up(lambda: self.controls.learn(self.store.controls(names), self.store))
 
     def read(self, account: Account) -> Level:
         self.recover()
         self.write()
         self._send_rewritten()
-        if not self.down:
-            try:
-                level = self.store.read(account)
-            except StoreError as error:
-                self._went_down(error)
-            else:
-                with self._lock:
-                    self._local.see([(account, level)], is_whole=True)
-                return level
-        return self.own_level(account)
+        if (level := self._if_up(lambda: self.store.read(account))) is None:
+            return self.own_level(account)
+        with self._lock:
+            self._local.see([(account, level)], is_whole=True)
+        return level
 
     def fullest(self, group: str, expires: int, most: int) -> list[tuple[Account, Level]]:
         """While the store is down, by what this process knows: an alert must not clear for want of data."""
-        try:
-            if not self.down:
-                found = self.store.fullest(group, most)
-                with self._lock:
-                    self._local.see(((Account(group, one.key, expires), level) for one, level in found), is_whole=True)
-                return found
-        except StoreError as error:
-            self._went_down(error)
+        found = self._if_up(lambda: self.store.fullest(group, most))
         with self._lock:
+            if found is not None:
+                self._local.see(((Account(group, one.key, expires), level) for one, level in found), is_whole=True)
+                return found
             known = [(account, self.own_level(account)) for account in self._local.seen if account.group == group]
         return heapq.nlargest(most, known, key=lambda pair: pair[1].spent / (pair[1].limit or 1))
 
     def own_level(self, account: Account) -> Level:
         """What was last seen of spending and batches, with this process's own debts and holds. It never waits."""
-        owed = self._outbox.owed.get(account, 0)
-        return self._local.level(account, owed)
+        return self._local.level(account, self._outbox.owed.get(account, 0))
 
     def local_level(self, account: Account) -> Level:
         """The same, for admitting a call. A batch counts as spent, since no call waits for one."""
@@ -279,21 +249,23 @@ class Ledger:
                 unsettled.discard(self)
         self._send_rewritten()
         self._in_turn(self._renew_all, lambda: not self.down and time.monotonic() > self._renew_at)
-        if not self.down and time.monotonic() > self._check_at:
-            try:
-                self._check()
-            except StoreError as error:
-                self._went_down(error)
+        if time.monotonic() > self._check_at:
+            self._if_up(self._check)
 
     def close(self) -> None:
         """At exit: write what is owed, or leave it on disk for the next process."""
         self.recover()
         self.write()
         with self._lock:
-            outbox = self._outbox
-            owed = backlog.Backlog(outbox.to_send(None), [*outbox.batches.values()], [*outbox.results.values()])
-        if owed.charges or owed.created or owed.read:
-            backlog.save(self.url, self._writer, owed)
+            owed = self._outbox.backlog()
+        owed.save(self.url, self._writer)
+
+    def _if_up(self, ask: Callable[[], T]) -> T | None:
+        try:
+            return None if self.down else ask()
+        except StoreError as error:
+            self._went_down(error)
+            return None
 
     def _hold_in_store(self, lease: Lease, assumed: Controls) -> list[Level] | None:
         try:
@@ -427,7 +399,7 @@ class Ledger:
         self.controls.pauses = Pauses.read(self.store)
         self.zones = self.zones.shared_with(self.store)
         if self.store.blocks:
-            backlog.replay(self.url, self.store)
+            replay(self.url, self.store)
 
     def _see(self, claims: Iterable[Claim], levels: Iterable[Level], is_whole: bool) -> None:
         self._local.see(zip((claim.account for claim in claims), levels, strict=True), is_whole)

@@ -12,32 +12,21 @@ import inspect
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from cachetools import LRUCache
 
 from ..faults import contained, log
-from .budgets import Balance, Budget, Window, balance_of
+from . import NOTICE_THREAD, finish_notices
+from .budgets import Budget, Notice, Window, balance_of
 from .caps import describe
 from .controls import stored_limit
 from .ledger import Ledger
 from .stores.base import HOUR, MINUTE, REFUSED, Account, Claim, Level, Mark, StoreError
 from .units import UNITS, UNLIMITED
-from .webhook import Webhook, webhooks
+from .webhook import Webhook
 
 _MOST_REMEMBERED = 10_000
-_CALLBACK_THREAD = "otel-claude-notice"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Notice(Balance):
-    """An account's balance, and why it is being told of."""
-
-    kind: Literal["threshold", "refused"]
-    threshold: float | None
-    """The share of the limit that was passed, if that is the kind."""
-    text: str
 
 
 class Notices:
@@ -101,18 +90,9 @@ class Notices:
         notice = _notice(mark, self._ledger.own_level(mark.account))
         log.warning("%s", notice.text)
         if self._callback is not None:  # on a thread of its own, since it may hang
-            threading.Thread(target=_call, args=(self._callback, notice), name=_CALLBACK_THREAD, daemon=True).start()
+            threading.Thread(target=_call, args=(self._callback, notice), name=NOTICE_THREAD, daemon=True).start()
         if self._webhook is not None:
             self._webhook.post(_body(notice))
-
-
-def finish(seconds: float) -> None:
-    """Give the notices that are on their way a little time, as before an exit. No process would send them again."""
-    others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
-    waits = [thread.join for thread in others if thread.name == _CALLBACK_THREAD and thread.is_alive()]
-    deadline = time.monotonic() + seconds
-    for wait in (*waits, *(webhook.wait for webhook in list(webhooks))):
-        wait(max(0, deadline - time.monotonic()))
 
 
 def _notice(mark: Mark, level: Level) -> Notice:
@@ -141,3 +121,6 @@ def _body(notice: Notice) -> dict[str, Any]:
         "mrkdwn": False,
         "blocks": [{"type": "section", "text": {"type": "plain_text", "text": text[:3000], "emoji": False}}],
     }
+
+
+finish = finish_notices

@@ -1,4 +1,4 @@
-"""What a process has yet to write to its store. It does no I/O, and its owner locks it.
+"""What a process has yet to write to its store. If it must exit first, that waits on disk for the host's next process.
 
 Charges are numbered, and the store remembers the last number that it applied, so they can be sent any number of
 times. One that may have been sent is therefore never changed.
@@ -6,21 +6,31 @@ times. One that may have been sent is therefore never changed.
 
 from __future__ import annotations
 
+import hashlib
 import itertools
+import logging
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
+from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
-from .batches import Batch, BatchResults
-from .stores.base import DAY, HISTORY_KEPT_SECONDS, MINUTE, Account, Charge, Claim, Entry, Mark, Sums
+from ..faults import log, log_once
+from .batches import Batch, BatchResults, hand_over, settle
+from .stores import state_folder
+from .stores.base import DAY, FORMAT, HISTORY_KEPT_SECONDS, MINUTE, Account, Charge, Claim, Entry, Mark, Store, Sums
 
 MOST_AT_ONCE = 250
 _FEWEST_TO_MERGE = 200
+_OURS = ".owed"
+_CHARGES_ONLY = ".json"  # as release 0.1 writes them. It would drop the rest of ours, so it must not find them.
 
 
 class Outbox:
+    """It does no I/O, and its owner locks it."""
+
     def __init__(self) -> None:
         self.charges: deque[Charge] = deque()
         self.owed: Counter[Account] = Counter()
@@ -90,6 +100,69 @@ class Outbox:
             self._append("", [], [Entry(at, key, sums)])
         self._merge_at = 2 * len(self.charges) + _FEWEST_TO_MERGE
 
+    def backlog(self) -> Backlog:
+        return Backlog(self.to_send(None), [*self.batches.values()], [*self.results.values()])
+
     def _append(self, hold: str, claims: list[Claim], entries: list[Entry]) -> None:
         self.last_added += 1
         self.charges.append(Charge(self.last_added, hold, claims, entries))
+
+
+class Backlog(msgspec.Struct):
+    charges: list[Charge]
+    created: list[Batch] = []
+    read: list[BatchResults] = []
+
+    def save(self, url: str, writer: str) -> None:
+        count = len(self.charges) + len(self.created) + len(self.read)
+        if not count:
+            return
+        try:
+            draft = _folder(url) / f"{writer}.draft"
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(msgspec.json.encode(self))
+            draft.replace(draft.with_suffix(_OURS))
+        except (OSError, RuntimeError) as error:  # the second is for a user with no home
+            log.error("%d charges are lost: the budget store is down, and saving them failed: %s", count, error)
+        else:
+            log.warning("The budget store is down. %d charges wait in %s for the next process.", count, draft.parent)
+
+    def write(self, writer: str, store: Store) -> None:
+        for start in range(0, len(self.charges), MOST_AT_ONCE):
+            store.settle(writer, self.charges[start : start + MOST_AT_ONCE])
+        for batch in self.created:
+            hand_over(store, batch)
+        for results in self.read:
+            settle(store, results)
+
+
+def _folder(url: str) -> Path:
+    return state_folder() / f"unwritten-{FORMAT}" / hashlib.sha256(url.encode(errors="replace")).hexdigest()[:16]
+
+
+def replay(url: str, store: Store) -> None:
+    """Two processes may do this at once: the store applies each of a writer's charges only once."""
+    try:
+        paths = [path for path in _folder(url).iterdir() if path.suffix in (_OURS, _CHARGES_ONLY)]
+    except FileNotFoundError:
+        return
+    except (OSError, RuntimeError) as error:
+        message = (
+            "The state folder cannot be read, so an exit during an outage would lose charges. Set XDG_STATE_HOME: %s"
+        )
+        log_once("state folder", logging.WARNING, message, error)
+        return
+    for path in paths:
+        try:
+            _load(path).write(path.stem, store)
+            path.unlink()
+        except FileNotFoundError:
+            continue
+        except (OSError, msgspec.DecodeError) as error:
+            log_once(path, logging.ERROR, "The charges in %s could not be read, and are left there: %s", path, error)
+
+
+def _load(path: Path) -> Backlog:
+    if path.suffix == _CHARGES_ONLY:
+        return Backlog(msgspec.json.decode(path.read_bytes(), type=list[Charge]))
+    return msgspec.json.decode(path.read_bytes(), type=Backlog)

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import json
 import threading
-import weakref
 from base64 import b64encode
 from collections import deque
+from http.client import HTTPException
 from typing import Any
+from urllib import request
 from urllib.parse import unquote, urlsplit
+
+import tenacity
 
 from .. import forks
 from ..faults import log
+from . import NOTICE_THREAD
 
 FIRST_RETRY_SECONDS = 1.0
 _LONGEST_RETRY_SECONDS = 60
@@ -20,23 +24,15 @@ _TIMEOUT_SECONDS = 10
 _MOST_WAITING = 10_000
 
 
+_lock = forks.leaf_lock()
+
+
 class _NotDelivered(Exception):
     """Its text is safe to log."""
 
 
-class _Rejected(Exception):
-    """The same, where trying again would not help."""
-
-
-def checked_url(url: object) -> str:
-    try:
-        parts = urlsplit(text := url.strip() if isinstance(url, str) else "")
-        is_plain = text.isascii() and text.isprintable() and " " not in text
-        if is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return text
-    except ValueError:
-        pass
-    raise ValueError("webhook must be a URL that begins with https:// or http://, with no spaces and in ASCII")
+class _WorthRetrying(_NotDelivered):
+    pass
 
 
 class Webhook:
@@ -47,51 +43,40 @@ class Webhook:
         self._headers = {"Content-Type": "application/json", "User-Agent": "otel-claude"}
         if login:
             self._headers["Authorization"] = f"Basic {b64encode(unquote(login).encode()).decode()}"
-        self._reset()
-        webhooks.add(self)
-
-    def _reset(self) -> None:
         self._waiting: deque[bytes] = deque()
-        self._changed = threading.Condition()
+        self._sender: threading.Thread | None = None
 
     def post(self, body: dict[str, Any]) -> None:
-        with self._changed:
-            if len(self._waiting) >= _MOST_WAITING:
-                log.error("A notice is dropped, since %d are waiting for the webhook.", _MOST_WAITING)
+        with _lock:
+            if self._sender is None or not self._sender.is_alive():  # after a fork, what waits is the parent's
+                self._waiting.clear()
+                self._sender = threading.Thread(target=self._deliver_all, name=NOTICE_THREAD, daemon=True)
+                self._sender.start()
+            if len(self._waiting) < _MOST_WAITING:
+                self._waiting.append(json.dumps(body).encode())
                 return
-            if not self._waiting:  # its thread ends with the last one
-                threading.Thread(target=self._deliver_all, name="otel-claude-webhook", daemon=True).start()
-            self._waiting.append(json.dumps(body).encode())
+        log.error("A notice is dropped, since %d are waiting for the webhook.", _MOST_WAITING)
 
     def _deliver_all(self) -> None:
-        with self._changed:
-            body = self._waiting[0]
-        while True:
-            try:
-                self._deliver(body)
-            except Exception as error:
-                log.error("A notice did not reach the webhook, and is dropped: %s.", _cause(error))
-            with self._changed:
-                self._waiting.popleft()
-                if not self._waiting:
-                    self._changed.notify_all()
-                    return
-                body = self._waiting[0]
-
-    def _deliver(self, body: bytes) -> None:
-        import tenacity
-
-        tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(_NotDelivered),
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_WorthRetrying),
             wait=tenacity.wait_exponential(FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS),
             stop=tenacity.stop_after_attempt(_TRIES),
             reraise=True,
-        )(self._send, body)
+        )
+        while True:
+            with _lock:
+                if not self._waiting:
+                    self._sender = None
+                    return
+                body = self._waiting.popleft()
+            try:
+                retrying(self._send, body)
+            except Exception as error:
+                cause = str(error) if isinstance(error, _NotDelivered) else type(error).__name__
+                log.error("A notice did not reach the webhook, and is dropped: %s.", cause)
 
     def _send(self, body: bytes) -> None:
-        from http.client import HTTPException
-        from urllib import request
-
         opener = request.OpenerDirector()  # without redirects, which would turn the POST into a GET
         for handler in (request.ProxyHandler(), request.HTTPHandler(), request.HTTPSHandler()):
             opener.add_handler(handler)
@@ -99,25 +84,6 @@ class Webhook:
             with opener.open(request.Request(self._url, body, self._headers), timeout=_TIMEOUT_SECONDS) as response:
                 status = response.status
         except (OSError, HTTPException) as error:
-            raise _NotDelivered(type(getattr(error, "reason", error)).__name__) from None
+            raise _WorthRetrying(type(getattr(error, "reason", error)).__name__) from None
         if status >= 300:
-            raise (_NotDelivered if status in (408, 429) or status >= 500 else _Rejected)(f"it answered {status}")
-
-    def wait(self, seconds: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._waiting, seconds)
-
-
-webhooks: weakref.WeakSet[Webhook] = weakref.WeakSet()
-
-
-def _leave_to_parent() -> None:
-    for webhook in webhooks:
-        webhook._reset()
-
-
-forks.in_child(_leave_to_parent)
-
-
-def _cause(error: Exception) -> str:
-    return str(error) if isinstance(error, _NotDelivered | _Rejected) else type(error).__name__
+            raise (_WorthRetrying if status in (408, 429) or status >= 500 else _NotDelivered)(f"it answered {status}")

@@ -29,12 +29,6 @@ def zone_named(setting: str, name: str) -> tzinfo:
         raise ValueError(f"{setting} must be an IANA name, such as 'Europe/Paris', not {name!r:.80}") from None
 
 
-def checked_zones(names: object) -> tuple[str, ...]:
-    if isinstance(names, str) or not isinstance(names, Iterable):
-        raise TypeError(f"timezones must be a list of names, such as ['Europe/Paris'], not {names!r:.40}")
-    return tuple(str(zone_named("each of timezones", name)) for name in names)
-
-
 def midnight(day: date, zone: tzinfo) -> int:
     """When the day begins, also where the clocks skip or repeat that hour."""
     return int(datetime(day.year, day.month, day.day, tzinfo=zone).timestamp())
