@@ -2,8 +2,7 @@
 
 from .context.block import Run, run
 from .instrumentor import flush, instrument, uninstrument
-from .ledger.budgets import Balance, Budget
-from .ledger.notices import Notice
+from .ledger.budgets import Balance, Budget, Notice
 from .ledger.stores.base import StoreError
 from .observers.findings import Finding
 from .operations import balance, charge, pause, resume, set_limit, spend

@@ -7,6 +7,7 @@ import multiprocessing.util
 import signal
 import threading
 import time
+from typing import TYPE_CHECKING
 from contextlib import suppress
 from typing import Any
 
@@ -15,10 +16,12 @@ from .context import origin
 from .engine import runs
 from .engine.setup import installed
 from .faults import contained, log
-from .ledger import notices
-from .ledger.ledger import Ledger, unsettled
+from .ledger import finish_notices, unsettled
 from .runs.tracker import tracker
 from .telemetry.backends import Backends
+
+if TYPE_CHECKING:
+    from .ledger.ledger import Ledger
 
 FLUSH_SECONDS = 10
 _LAST_NOTICES_SECONDS = 3
@@ -92,7 +95,7 @@ def _finish(must_flush: bool) -> None:
     live.writer.withdraw()
     for ledger in _all_ledgers():
         ledger.close()
-    notices.finish(_LAST_NOTICES_SECONDS)
+    finish_notices(_LAST_NOTICES_SECONDS)
     backends.flush(FLUSH_SECONDS) if must_flush else backends.tick()
 
 
