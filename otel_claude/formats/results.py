@@ -63,7 +63,8 @@ _EXIT_FIELD_LATE = re.compile(rf"{_EXIT_FIELD}[^}}\]]*\}}\s*$")
 _EXIT_ARGUMENT = re.compile(r"completedprocess\(.*?, returncode=(-?\d{1,10})")
 _EXIT_TAG = re.compile(rf"<{_EXIT_KEY}>\s*+(-?\d{{1,10}})\s*+<")
 _EXIT_LINE = re.compile(
-    rf"""[\[(]? (?:(?:error:\ )?(?:the\ )?(?:command|process|program|script)\ (?:[a-z]+ed\ with\ )?)?
+    rf"""[\[(]? (?:(?:error:\ )?(?:the\ )?(?:command|process|program|script)\ (?:[a-z]+ed\ with\ )?
+                   | .*'\ returned\ non-zero\ )?
          (?:{_EXIT_KEY} | exited\ (?:with\ )?(?:code|status) | (?<=with\ )(?:code|status))
          [:=]?\ ?(-?\d{{1,10}}) (?:\ \([^)]*\))? [.\])]*\s*""",
     re.VERBOSE,
@@ -160,6 +161,7 @@ class _Verdict(Struct, gc=False):
     success: Any = None
     ok: Any = None
     isError: Any = None
+    metadata: Any = None
     returncode: Any = None
     return_code: Any = None
     returnCode: Any = None
@@ -177,7 +179,8 @@ def _is_failed_object(text: str, opening: str) -> bool:
     if _ERROR_FIRST.match(opening) or _STATUS_FIRST.match(opening) or _VERDICT_IN_REPR.match(opening):
         return True
     try:
-        success, ok, is_error, *statuses = msgspec.structs.astuple(_decode_verdict(text[:_LARGEST_OBJECT]))
+        success, ok, is_error, metadata, *statuses = msgspec.structs.astuple(_decode_verdict(text[:_LARGEST_OBJECT]))
+        statuses.append(as_dict(metadata).get("exit_code"))
     except (msgspec.MsgspecError, ValueError, RecursionError):  # it is Python's repr, or has been cut
         success = ok = is_error = None
         field = _EXIT_FIELD_EARLY.match(opening.lower()) or _EXIT_FIELD_LATE.search(text[-_ENDING:].lower())

@@ -14,6 +14,7 @@ FORMS = {
     "JSON": lambda status: json.dumps({"returncode": status, "output": LOG}, indent=2),
     "JSON, in the middle": lambda status: json.dumps({"stdout": LOG, "exitCode": status, "stderr": LOG}),
     "JSON that was cut": lambda status: json.dumps({"exit_code": status, "stdout": LOG})[:3000],
+    "JSON, in its metadata": lambda status: json.dumps({"output": LOG, "metadata": {"exit_code": status}}),
     "a dict": lambda status: str({"stdout": LOG, "exit_status": status}),
     "a process": lambda status: str(subprocess.CompletedProcess(["ls", "-l"], status, LOG)),
     "a tag": lambda status: f"<returncode>{status}</returncode>\n<output>\n{LOG}exit status 3\n</output>",
@@ -49,6 +50,11 @@ def outcome(seen, text):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_status_decides(seen, form, status, error):
     assert outcome(seen, FORMS[form](status)) == error
+
+
+@pytest.mark.parametrize("command", [["ls", "-l"], "echo " * 400], ids=["short", "long"])
+def test_the_text_of_a_called_process_error_is_a_failure(seen, command):
+    assert outcome(seen, str(subprocess.CalledProcessError(2, command))) == "inferred_error"
 
 
 @pytest.mark.parametrize("text", NO_STATUS, ids=lambda text: text[:40])
