@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import asyncio
 import io
-import sys
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ from ..formats.encoding import Json, as_dict, decode
 from ..formats.errors import error_type, is_gateways_timeout, may_be_billed, status_type
 from ..hooks import Args, Function, Hook, Kwargs
 from .httpx import is_passed_on
-from .tap import AsyncTap, SyncTap
+from .tap import AsyncTap, SyncTap, library_of
 from .wire import ENDINGS, WireCall, WireEndpoint, recognise
 
 _OPERATIONS = {"Converse", "ConverseStream", "InvokeModel", "InvokeModelWithResponseStream"}
@@ -198,7 +197,7 @@ class _NoThinking(set[object]):
 def _refilled(raw: Any, content: bytes) -> Any:
     """A response that can be read once more. aiobotocore runs on aiohttp, or if asked on httpx."""
     if hasattr(raw, "aiter_raw"):
-        stream = sys.modules[type(raw).__module__.partition(".")[0]].ByteStream(content)
+        stream = library_of(raw).ByteStream(content)
         return type(raw)(raw.status_code, stream=stream, request=raw.request)
     raw.content = asyncio.StreamReader()
     raw.content.feed_data(content)

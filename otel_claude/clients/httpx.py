@@ -14,10 +14,8 @@ from ..call import Attempt, Sender, Turn, sending
 from ..context import origin
 from ..engine.inputs import Delivery, Origin
 from ..faults import contained
-from ..formats.apis import WholeReader
 from ..formats.encoding import Json
 from ..formats.errors import status_type
-from ..formats.stream import BodyReader
 from ..hooks import Args, Function, Hook, Kwargs
 from . import responses, routed
 from .wire import ENDINGS, SHARED_ENDINGS, WireCall, WireEndpoint, platform_of, recognise
@@ -143,7 +141,7 @@ def _is_signed(headers: dict[str, str]) -> bool:
 def _overheard(request: Any, response: Any, at: int, is_async: bool) -> Any:
     """For a request that left unmetered, `at` that time."""
     if request.url.path.endswith(SHARED_ENDINGS) and (content := getattr(request, "_content", None)):
-        routed.overhear(response, content, partial(_charge, request, contained(origin)(), at, is_async))
+        routed.overhear(response, content, partial(_charge, request, contained(origin)(), at, is_async), is_async)
     return response
 
 
@@ -190,13 +188,8 @@ class HttpxSender(Sender):
     def receive(self, attempt: Attempt, response: Any) -> Any:
         if not response.is_success:
             self.turn.error = status_type(response.status_code)  # httpx raises nothing for it
-        responses.meter(attempt, response, self._client, self._call.api.read_body, self._reader)
+        responses.meter(attempt, response, self._client, self._call.api)
         return response
 
     def watch_early(self, attempt: Attempt, response: Any) -> None:
         self.receive(attempt, response)
-
-    def _reader(self, attempt: Attempt, media: str) -> BodyReader:
-        api = self._call.api
-        is_stream = "event" in media or (self._call.is_stream and "application/json" not in media)
-        return api.stream_reader(attempt.saw_tool_use) if is_stream else WholeReader(api)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
@@ -13,14 +12,11 @@ from ..context.scope import note_stream
 from ..engine.inputs import ANTHROPIC, BEDROCK, Endpoint
 from ..engine.streams import ReplyWatch
 from ..faults import contained
+from ..formats.apis import INVOKE_MODEL, MESSAGES, Api
 from ..formats.encoding import Json
 from ..formats.errors import is_gateways_timeout, status_type
-from ..formats.reply import Reply, read_body
-from ..formats.stream import BedrockReader, BodyReader, EventReader
-from .tap import tap
-
-NewReader = Callable[[Attempt, str], BodyReader]
-"""Given the response's media type."""
+from ..formats.stream import BodyReader
+from .tap import library_of, tap
 
 _BILLS_ON = re.compile(r"openrouter|bedrock|vertex|anthropic\.claude|@", re.IGNORECASE).search
 """In a relay's host or its name for a model: the platforms that go on billing a closed stream."""
@@ -59,37 +55,24 @@ async def _async_watch_early(response: Any) -> None:
     _watch_early(response)
 
 
-def messages_reader(attempt: Attempt, media: str) -> BodyReader:
-    is_stream = attempt.delivery.is_stream
-    if is_stream and attempt.turn.endpoint.provider == BEDROCK and "event-stream" not in media:
-        return BedrockReader(attempt.saw_tool_use)
-    return EventReader(attempt.saw_tool_use) if is_stream or "event-stream" in media else BodyReader()
-
-
-def meter(
-    attempt: Attempt,
-    response: Any,
-    client: Any,
-    read: Callable[[bytes], Reply] = read_body,
-    new_reader: NewReader = messages_reader,
-) -> None:
-    """Settle the attempt, or give it a watch if its body has yet to be read."""
+def meter(attempt: Attempt, response: Any, client: Any, api: Api | None = None) -> None:
+    """Settle the attempt, or give it a watch if its body has yet to be read. The `anthropic` package gives no `api`."""
     if attempt.watch is not None or attempt.state is not State.SENT:  # it was met beneath the hooks
         return
-    status = response.status_code
+    status, media = response.status_code, response.headers.get("content-type", "")
     if status < 500:  # an outage says nothing of the rate limits
         attempt.turn.heard(response.headers)
     if not 200 <= status < 300:
         body = response.content if response.is_closed else None
-        is_billed = is_gateways_timeout(status, body, response.headers.get("content-type", ""))
+        is_billed = is_gateways_timeout(status, body, media)
         (attempt.lose if is_billed else attempt.release)(status_type(status))
         return
     if response.is_closed and not attempt.delivery.is_stream:
-        reply = read(response.content)
+        reply = (api or MESSAGES).read_body(response.content)
         attempt.turn.error = reply.error
         attempt.settle(reply if reply.source else None, reply.error)
         return
-    reader, http = new_reader(attempt, response.headers.get("content-type", "")), _library_of(response)
+    reader, http = _reader(attempt, api, media), library_of(response)
     if attempt.delivery.can_close and (response.is_closed or response.extensions.get("http_version") == b"HTTP/2"):
         attempt.cannot_close()
         if client is not None:
@@ -105,8 +88,14 @@ def meter(
         note_stream(attempt.hold)
 
 
-def _library_of(response: object) -> Any:
-    return next(sys.modules[kind.__module__.partition(".")[0]] for kind in type(response).__mro__[-2::-1])
+def _reader(attempt: Attempt, api: Api | None, media: str) -> BodyReader:
+    is_stream = attempt.delivery.is_stream
+    if api is None:  # that package reads a stream as one, whatever its media type says
+        has_frames = attempt.turn.endpoint.provider == BEDROCK and "event-stream" not in media
+        api = INVOKE_MODEL if has_frames else MESSAGES
+    elif "application/json" in media:
+        is_stream = False
+    return api.stream_reader(attempt.saw_tool_use) if is_stream or "event" in media else BodyReader(api.read_body)
 
 
 def decoder_for(response: Any, http: Any) -> Callable[[bytes], bytes] | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from functools import cache
 from typing import Any
@@ -21,6 +22,11 @@ from ..offload import finished
 def tap(response: Any, http: Any, watch: BodyWatch, is_async: bool) -> None:
     """`http` is the module that the response is from."""
     response.stream = _stream_class(http, is_async)(response.stream, watch)
+
+
+def library_of(response: object) -> Any:
+    """httpx or httpx2."""
+    return sys.modules[type(response).__mro__[-2].__module__.partition(".")[0]]
 
 
 def _watched(inner: Any, watch: BodyWatch) -> Generator[bytes, None, None]:

@@ -25,17 +25,6 @@ class Api(NamedTuple):
     stream_reader: Callable[[OnToolUse], BodyReader]
 
 
-class WholeReader(BodyReader):
-    """For a plain reply, in any format, that its caller reads bit by bit."""
-
-    def __init__(self, api: Api) -> None:
-        super().__init__()
-        self._api = api
-
-    def reply(self) -> Reply:
-        return self._api.read_body(b"".join(self._chunks))
-
-
 class _TranslatingReader(EventReader):
     def read(self, frame: bytes) -> None:
         for event in self._translate(frame):
@@ -50,17 +39,13 @@ class _TranslatingReader(EventReader):
 class ConverseReader(_TranslatingReader, BedrockReader):
     stops_before_usage = True
 
-    def __init__(self, on_tool_use: OnToolUse) -> None:
-        super().__init__(on_tool_use)
-        self._stream = converse.Stream()
-
     def _translate(self, frame: bytes) -> list[Json]:
         headers_end = 12 + int.from_bytes(frame[4:8])
         header = _FRAME_NAME.search(frame, 12, headers_end)
         name = frame[header.end() : header.end() + ord(header[2])].decode() if header else ""
         if header is None or header[1] == b"exception":
             return [{"type": "error", "error": {"type": name}}]
-        return self._stream.translate(name, decode(frame[headers_end:-4]))
+        return converse.read_event(name, decode(frame[headers_end:-4]))
 
 
 class ChatReader(_TranslatingReader):

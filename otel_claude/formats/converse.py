@@ -57,50 +57,38 @@ def read_reply(body: Json) -> Json:
     return reply | {"stop_reason": _stop_reason(body), "usage": _usage(body)}
 
 
-class Stream:
-    """Turns the events of ConverseStream into those of Messages."""
+def read_event(name: str, event: Json) -> list[Json]:
+    """An event of ConverseStream, as those of Messages. Only a tool call's block is announced."""
+    index = event.get("contentBlockIndex", 0)
+    match name:
+        case "contentBlockDelta":
+            return [
+                {"type": "content_block_delta", "index": index, "delta": one} for one in _deltas(event.get("delta"))
+            ]
+        case "contentBlockStart" if "toolUse" in as_dict(event.get("start")):
+            return [{"type": "content_block_start", "index": index, "content_block": _block(event["start"])}]
+        case "contentBlockStop":
+            return [{"type": "content_block_stop", "index": index}]
+        case "messageStart":
+            return [{"type": "message_start", "message": {"type": "message", "role": "assistant"}}]
+        case "messageStop":
+            return [{"type": "message_delta", "delta": {"stop_reason": _stop_reason(event)}}]
+        case "metadata":  # the last event, and the only one with usage
+            return [{"type": "message_delta", "usage": _usage(event)}, {"type": "message_stop"}]
+    return []
 
-    def __init__(self) -> None:
-        self._begun: set[int] = set()
 
-    def translate(self, name: str, event: Json) -> list[Json]:
-        index = event.get("contentBlockIndex", 0)
-        match name:
-            case "contentBlockDelta":
-                return self._delta(index, as_dict(event.get("delta")))
-            case "contentBlockStart" if "toolUse" in as_dict(event.get("start")):
-                return self._begin(index, _block(event["start"]))
-            case "contentBlockStop":
-                return [{"type": "content_block_stop", "index": index}]
-            case "messageStart":
-                return [{"type": "message_start", "message": {"type": "message", "role": "assistant"}}]
-            case "messageStop":
-                return [{"type": "message_delta", "delta": {"stop_reason": _stop_reason(event)}}]
-            case "metadata":  # the last event, and the only one with usage
-                return [{"type": "message_delta", "usage": _usage(event)}, {"type": "message_stop"}]
-        return []
-
-    def _delta(self, index: int, delta: Json) -> list[Json]:
-        thought = as_dict(delta.get("reasoningContent"))
-        if "text" in delta:
-            kind, read = "text", {"type": "text_delta", "text": delta["text"]}
-        elif "toolUse" in delta:
-            kind, read = (
-                "tool_use",
-                {"type": "input_json_delta", "partial_json": as_dict(delta["toolUse"]).get("input")},
-            )
-        elif "signature" in thought:
-            kind, read = "thinking", {"type": "signature_delta", "signature": thought["signature"]}
-        elif "text" in thought:
-            kind, read = "thinking", {"type": "thinking_delta", "thinking": thought["text"]}
-        else:
-            return []
-        start = [] if index in self._begun else self._begin(index, {"type": kind})  # only tool calls are announced
-        return [*start, {"type": "content_block_delta", "index": index, "delta": read}]
-
-    def _begin(self, index: int, block: Json) -> list[Json]:
-        self._begun.add(index)
-        return [{"type": "content_block_start", "index": index, "content_block": block}]
+def _deltas(delta: object) -> list[Json]:
+    match delta:
+        case {"text": text}:
+            return [{"type": "text_delta", "text": text}]
+        case {"toolUse": {"input": piece}}:
+            return [{"type": "input_json_delta", "partial_json": piece}]
+        case {"reasoningContent": {"signature": signature}}:  # it comes alone where the thinking is hidden
+            return [{"type": "thinking_delta"}, {"type": "signature_delta", "signature": signature}]
+        case {"reasoningContent": {"text": text}}:
+            return [{"type": "thinking_delta", "thinking": text}]
+    return []
 
 
 def _marked(parts: object, read: Callable[[Json], Json]) -> list[Json]:

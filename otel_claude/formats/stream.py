@@ -49,7 +49,8 @@ class BodyReader:
     answer_tokens = thought_tokens = 0.0
     """So far, by `text_tokens`."""
 
-    def __init__(self) -> None:
+    def __init__(self, read_whole: Callable[[bytes], Reply] = read_body) -> None:
+        self._read_whole = read_whole
         self._chunks: list[bytes] = []
         self.deltas: list[bytes] = []
         self.rest = bytearray()
@@ -73,7 +74,7 @@ class BodyReader:
 
     def reply(self) -> Reply:
         """The reply so far."""
-        return read_body(b"".join(self._chunks))
+        return self._read_whole(b"".join(self._chunks))
 
 
 class EventReader(BodyReader):
