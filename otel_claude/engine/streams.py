@@ -46,6 +46,10 @@ _REAL_WAIT = 0.01
 """A read that takes longer than this has waited for the model, so nothing had piled up."""
 _WAITING_DISPROVES = 10
 """A busy machine also makes a read slow. So a second of waiting takes back only this many of the reader's absence."""
+_MOST_GUESSED = 1 / 32
+"""The part of the money that is left which may hang on a guess of what a slow reader has yet to see."""
+_LONGEST_CATCH_UP = 0.5
+"""Seconds of reading on past the guess, where no read has had to wait."""
 _KEEPING_UP = 0.5
 """A reader that waited for this much of the time is keeping up with the model."""
 
@@ -114,6 +118,7 @@ class ReplyWatch(BodyWatch):
         self._ready: deque[bytes] = deque()
         self._withheld: list[bytes] = []
         self._is_skimming = self._is_catching_up = False
+        self._catch_up_until = 0.0
         self._is_readable = True
         self._size = self._review_size = 0
         self._stop: tuple[Stop, Cap | None] | None = None
@@ -164,6 +169,7 @@ class ReplyWatch(BodyWatch):
             self._read(chunk)
             if self._is_catching_up and waited > _REAL_WAIT:
                 self._count(has_caught_up=True)
+                self._catch_up_until = 0
             if self._is_catching_up or self._size > self._review_size:
                 self._check()
         return self._pass_on()
@@ -310,8 +316,10 @@ class ReplyWatch(BodyWatch):
 
     def _written_likely(self) -> int:
         """The reply may have ended soon after its reader went away."""
-        longest = self.turn.setup.estimator.longest(self.turn.run.name) or 0
-        return self._written(self._writer, max(SHORTEST_EXPECTED, 2 * longest))
+        estimator, agent = self.turn.setup.estimator, self.turn.run.name
+        if estimator.longest(agent) is None:
+            return self._written(self._writer, SHORTEST_EXPECTED)
+        return self._written(self._writer, estimator.unseen_rest(agent))
 
     def _bill_so_far(self) -> Bill:
         written = self.attempt.after_hanging_up(self._written_likely())
@@ -342,13 +350,20 @@ class ReplyWatch(BodyWatch):
             self._rewrite_hold()
             return
         left, cap = hold.tokens_left(quote.amounts(self._written_at_most()), quote.each)
-        if left > 0 and self._stop is None:
+        if self._stop is not None:
+            left = 0
+        if left > 0:
             self._rewrite_hold()
             self._review_size = self._size + int(min(_LEAD * 2, max(_FEWEST_SET_ASIDE, left / 16)))
-        elif self._progress.unseen_seconds > _REAL_WAIT:
-            # The reply may have ended long ago. So no guess closes it: what has piled up is read first.
+        unseen = self._progress.unseen_seconds
+        if unseen > _REAL_WAIT and unseen * self._writer.tokens_a_second > left * _MOST_GUESSED:
+            # The reply may have ended long ago, or come much faster than we guess. So what has piled up is read first.
+            self._catch_up_until = monotonic() + _LONGEST_CATCH_UP
+        elif left <= 0:
+            self._catch_up_until = 0
+        if monotonic() < self._catch_up_until:
             self._is_catching_up, self._is_skimming = True, False
-        elif cap is not None and left <= 0:
+        elif cap is not None and left <= 0 and self._stop is None:
             hold.close_streams(cap)
 
     def _rewrite_hold(self) -> None:

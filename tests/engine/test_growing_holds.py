@@ -53,7 +53,7 @@ def capped(request, seen, tmp_path):
     return block
 
 
-def writer(kind="prose", **more):
+def writer(kind="prose", speed=60, **more):
     """Each question is the number of tokens that it wants."""
 
     def rewrite(event):
@@ -64,7 +64,7 @@ def writer(kind="prose", **more):
     def script(request):
         return Reply(output_tokens=int(request.messages[-1]["content"]), **more)
 
-    return FakeClaude(script, relay=rewrite, tokens_per_second=60)
+    return FakeClaude(script, relay=rewrite, tokens_per_second=speed)
 
 
 def begin(client, *lengths):
@@ -94,6 +94,14 @@ def test_endless_streams_are_closed_at_the_cap_however_they_are_read(capped, kin
         stops = read_in_turn(begin(fake.client(), *[ENDLESS] * 3), pause)
     assert all(isinstance(stop, LimitExceeded) and stop.reply.content[-1].text for stop in stops)
     assert (fake.in_flight, 0.11 < fake.usd <= 0.22) == (0, True)
+
+
+def test_slow_readers_of_a_model_that_is_faster_than_we_guess_do_not_pass_the_cap(capped):
+    fake = writer(speed=300)
+    with capped(0.5):
+        stops = read_in_turn(begin(fake.client(), *[ENDLESS] * 3), pause=0.2)
+    assert all(isinstance(stop, LimitExceeded) for stop in stops)
+    assert 0.25 < fake.usd <= 0.5 * 1.05
 
 
 def test_a_stream_outgrows_its_hold_into_what_others_hold_and_have_not_used(capped):
@@ -142,7 +150,7 @@ def test_lessons_from_prose_do_not_let_denser_text_pass_a_cap(capped):
 
 
 def test_the_time_that_a_reader_is_away_before_it_leaves_is_charged(seen):
-    read_in_turn(begin(writer().client(), 600))
+    read_in_turn(begin(writer().client(), 1200))
     fake = writer()
     with otel_claude.run() as run, begin(fake.client(), ENDLESS)[0] as stream:
         list(itertools.islice(stream, 20))
