@@ -81,6 +81,15 @@ class Ending(Struct, eq=False):
     """That of the latest follow-up that got no whole reply."""
 
 
+class Point(Struct, gc=False):
+    """A final reply in a conversation."""
+
+    usd: int
+    """What the conversation had cost by then."""
+    is_shared: bool = False
+    """Whether a request from here may be a stranger's or a branch, and so cannot be held to what another has spent."""
+
+
 class Unfinished(Struct, eq=False):
     """A caller's latest loop that has had a round answered, and no final reply."""
 
@@ -189,8 +198,8 @@ class Index:
 
     def forget(self) -> None:
         self.outside = Links()
-        self.spent: LRUCache[int, int] = LRUCache(100_000)
-        """What each conversation had cost, by a final reply and the history before it."""
+        self.points: LRUCache[int, Point] = LRUCache(100_000)
+        """By the reply and the history before it."""
         self.forgotten: FIFOCache[int, Amounts] = FIFOCache(500_000)
         """What each loop had spent when it was forgotten with a round unanswered, by its opening and call ID."""
         self.refused: LRUCache[Hashable, tuple[Stop, Reply | None]] = LRUCache(256)
@@ -398,15 +407,18 @@ def _note_final_reply(turn: Turn, request: Request, reply: Reply) -> None:
 
 
 def _note_spent(turn: Turn, history: int, said: int) -> None:
-    usd, histories = turn.run.used[USD], [history]
+    usd, histories = turn.run.used[USD], {history}
     if history and turn.answers is not None:  # many chats keep the question and the answer, and leave out the rounds
         for block in reversed(turn.prompt.transcript.blocks):
             if block.digest == turn.loop.exchanges.asked:
-                histories.append(block.prefix)
+                histories.add(block.prefix)
                 break
     for shown in histories:
         key = hash((shown, said))
-        index.spent[key] = min(usd, index.spent.get(key, usd))  # two conversations can be the same so far
+        if key in index.points:  # two conversations can be the same so far
+            index.points[key] = Point(min(usd, index.points[key].usd), is_shared=True)
+        else:
+            index.points[key] = Point(usd)
 
 
 def _note_calls(turn: Turn, round: Round, reply: Reply) -> None:
@@ -449,6 +461,12 @@ def note_end(turn: Turn, now: int, is_cut: bool) -> None:
     """The program has its reply only now. A follow-up that got none may be sent again."""
     if turn.ending is not None:
         turn.ending.at = now
+    point, halt = turn.run.goes_on_from, turn.run.halt
+    if point is not None and not point.is_shared:
+        if halt is not None and halt.stop.reason == "usd":  # or each new try would spend the rest of the cap again
+            point.usd = max(point.usd, turn.run.used[USD])
+        elif not is_cut and turn.asks is None:
+            point.is_shared = True
     if is_cut and turn.answers is not None and turn.answers.streaks is not None:
         turn.answers.turns = turn.loop.turns  # so that sending it again and again runs out of turns
     if turn.follows is not None and is_cut:
@@ -539,7 +557,7 @@ def _is_no_coincidence(turn: Turn, ending: Ending, sequel: Sequel) -> bool:
     """The last reply may just equal one that every prompt has, as an example's label."""
     if ending.round is not None:
         return sequel.has_reply and sequel.prior in ending.asked and not ending.round.answered
-    if hash((sequel.history, sequel.said)) in index.spent:  # it is a branch, or a window on a loop that repeats itself
+    if hash((sequel.history, sequel.said)) in index.points:  # it is a branch, or a window on a loop that repeats itself
         return turn.tail.opening == ending.opening and sequel.prior in ending.asked
     if sequel.prior in ending.asked:
         return True
@@ -619,8 +637,9 @@ def _carry_known(run: RunState, replies: Sequence[tuple[int, int]]) -> bool:
     """Start from what the conversation had cost at the last of these replies that we know."""
     with tracker.lock:
         for key in map(hash, reversed(replies)):
-            if key in index.spent:
-                _carry(run, index.spent[key])
+            if key in index.points:
+                run.goes_on_from = index.points[key]
+                _carry(run, run.goes_on_from.usd)
                 return True
     return False
 

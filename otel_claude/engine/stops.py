@@ -31,7 +31,7 @@ _SENT_BEFORE = " This task or thread has sent this very request before. A run() 
 def check_limits(turn: Turn, request: Request) -> None:
     """Raise `LimitExceeded`, or mark the turn as the loop's last, or let it pass."""
     loop, run, lineage, limits = turn.loop, turn.run, turn.lineage, turn.limits
-    if not run.turns:
+    if not run.turns and limits.has_cap:
         run.first_request = _digest_of(turn)
     if index.refused:
         _refuse_again(turn, request)
@@ -97,8 +97,9 @@ def _refuse_again(turn: Turn, request: Request) -> None:
 
 
 def _sender_of(turn: Turn) -> Hashable:
-    origin = turn.origin
-    return origin.caller, origin.run and origin.run.id, turn.setup.limits
+    """A thread may serve many users, and one of them must not be handed another's reply."""
+    origin, user = turn.origin, turn.request and turn.request.user_id
+    return origin.caller, origin.run and origin.run.id, turn.endpoint.account(), user, turn.setup.limits
 
 
 def _digest_of(turn: Turn) -> int:

@@ -14,7 +14,7 @@ _WHEN_UNSTATED, _LONGEST_REPLY = 32_000, 128_000
 _SERVER_STATE = ("mcp_servers", "container", "thread", "fallback_credit_token")
 _RUN_BY_CLIENT = ("custom", "bash", "browser", "computer", "memory", "text_editor", "wait")
 _SELDOM_SET = frozenset(
-    {"thinking", "tool_choice", "speed", "inference_geo", "fallbacks", "resumption", *_SERVER_STATE}
+    {"thinking", "tool_choice", "speed", "inference_geo", "fallbacks", "resumption", "metadata", *_SERVER_STATE}
 )
 WRAP_UP_WORDS = "Stop using tools now. Answer in plain text with what you have, and say what is left undone."
 
@@ -54,6 +54,7 @@ class Request(Struct, frozen=True):
     thread: Json | None = None
     advisor: Advisor | None = None
     has_resumption_token: bool = False
+    user_id: str = ""
 
 
 NO_REQUEST = Request("", _LONGEST_REPLY, _LONGEST_REPLY, [], is_repeatable=False)
@@ -84,6 +85,7 @@ def read_request(body: Json) -> Request:
         thread=thread if isinstance(thread, dict) else None,
         advisor=_advisor(body["tools"]) if has_server_tools else None,
         has_resumption_token=bool(as_dict(get("resumption")).get("token")),
+        user_id=as_text(as_dict(get("metadata")).get("user_id")),
     )
 
 

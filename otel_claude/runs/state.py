@@ -22,7 +22,7 @@ from ..ledger.units import TOKENS, USD, Amounts
 from .rules import STALL_WINDOW, Outcomes, Streaks
 
 if TYPE_CHECKING:
-    from ..engine.conversations import Links
+    from ..engine.conversations import Links, Point
     from ..formats.prompt import Counted
     from ..formats.reply import ToolUse
     from ..stop import Stop
@@ -83,6 +83,7 @@ class RunState(Struct, eq=False):
     """Those of the runs that it has followed, outside a block. Their money is in its sums, as unseen."""
     is_continued: bool = False
     """Whether it began with the dollars of its conversation."""
+    goes_on_from: Point | None = None
     first_request: int = 0
     """A digest, by which a retry of the whole loop is known."""
     has_host: bool = False

@@ -221,3 +221,43 @@ def test_until_the_cap_is_raised(seen):
         ask(endless_reply(), user(), max_tokens=16_000)
     seen.instrument(limits=Limits(usd=1))
     assert ask(FakeClaude(), user(), max_tokens=16_000).stop_reason == "end_turn"
+
+
+def ask_in_a_stream(fake, messages):
+    with fake.client().messages.stream(**params(messages=list(messages), max_tokens=16_000)) as stream:
+        return stream.get_final_message()
+
+
+@pytest.mark.parametrize(
+    "send", [lambda *given: ask(*given, max_tokens=16_000), ask_in_a_stream], ids=["plain", "stream"]
+)
+@pytest.mark.parametrize("keeps_questions", [False, True])
+def test_a_new_message_after_a_cut_reply_brings_no_fresh_cap(send, keeps_questions):
+    fake, history = numbered(lambda n: Reply(f"Answer {n}.", output_tokens=2500)), []
+    for number in range(40):
+        history += user(f"Question {number}")
+        try:
+            history.append(said(send(fake, history)))
+        except LimitExceeded:
+            if not keeps_questions:
+                history.pop()
+    assert 0.7 * CAP < fake.usd <= CAP
+
+
+def test_a_branch_that_runs_into_the_cap_costs_the_others_nothing():
+    fake = numbered(lambda n: Reply(f"Answer {n}.", output_tokens=100_000 if n == 2 else 100))
+    history = chat(fake, user(), 1)[:-1]
+    ask(fake, history + user("One way"))
+    with pytest.raises(LimitExceeded):
+        ask(fake, history + user("A long way"), max_tokens=16_000)
+    assert ask(fake, history + user("Another way")).stop_reason == "end_turn"
+
+
+@pytest.mark.parametrize("stranger", [{"api_key": "another"}, {"metadata": {"user_id": "another"}}])
+def test_a_stranger_on_the_same_thread_is_not_handed_a_refused_reply(stranger):
+    fake = numbered(lambda n: Reply(f"Story {n}.", output_tokens=100 if n else 100_000))
+    with pytest.raises(LimitExceeded):
+        ask(fake, user(), max_tokens=16_000)
+    request = params(messages=user(), max_tokens=16_000) | stranger
+    client = fake.client(api_key=request.pop("api_key")) if "api_key" in request else fake.client()
+    assert client.messages.create(**request).content[0].text.startswith("Story 1.")
