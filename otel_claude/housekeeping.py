@@ -7,9 +7,8 @@ import multiprocessing.util
 import signal
 import threading
 import time
-from typing import TYPE_CHECKING
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import background, forks, hooks, live
 from .context import origin

@@ -13,11 +13,8 @@ from .engine import runs
 from .engine.conversations import index
 from .engine.setup import Setup, installed
 from .faults import forget_logged, log
-from .ledger import notices
-from .ledger.accounts import Accounts
-from .ledger.budgets import Budget
-from .ledger.ledger import Ledger
-from .ledger.notices import Notice
+from .ledger import finish_notices
+from .ledger.budgets import Budget, Notice
 from .observers import Observers
 from .observers.record import Record, RecordFile
 from .observers.spans import Spans
@@ -135,14 +132,17 @@ def flush(timeout: float = housekeeping.FLUSH_SECONDS) -> None:
         runs.end_forced_runs(installed.active)
     housekeeping.tend_ledgers()
     housekeeping.backends.flush(timeout)
-    notices.finish(timeout)
+    finish_notices(timeout)
 
 
 def _build(settings: Settings) -> Setup:
     """Everything that can fail comes before anything that is in use is changed."""
     prices = PriceList(settings.prices)
-    ledger = (housekeeping.ledgers.get(settings.store) or Ledger(settings.store)) if settings.store else None
-    if ledger is not None and settings.store not in housekeeping.ledgers:
+    ledger = housekeeping.ledgers.get(settings.store)
+    if settings.store and ledger is None:
+        from .ledger.ledger import Ledger
+
+        ledger = Ledger(settings.store)
         ledger.connect()
     enclosing, record = Enclosing.read(), None
     if settings.record is not None and not (enclosing.record and enclosing.record == record_name(settings.record)):
@@ -150,6 +150,8 @@ def _build(settings: Settings) -> Setup:
     tracer, meter = housekeeping.backends.configure(settings)
     accounts = None
     if ledger is not None:
+        from .ledger.accounts import Accounts
+
         strict = settings.on_store_error == "refuse"
         accounts = Accounts(settings.budgets, ledger, strict, settings.on_budget_warning, settings.webhook)
         if store_name(settings.store) == enclosing.store:

@@ -13,6 +13,7 @@ import time
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Struct
@@ -25,11 +26,13 @@ from .faults import log_once
 from .ledger.caps import paused
 from .ledger.controls import RUN_ID
 from .ledger.labels import Keys, as_listed, bounded
-from .ledger.ledger import Ledger
 from .ledger.stores.base import Store, StoreError
 from .ledger.units import USD
 from .pricing import NANO
 from .runs.state import RunState
+
+if TYPE_CHECKING:
+    from .ledger.ledger import Ledger
 
 EVERY_SECONDS = 1.4
 KEPT_SECONDS = 10

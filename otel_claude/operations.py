@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from numbers import Real
 from types import EllipsisType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from . import background
 from .context import origin
@@ -15,12 +15,14 @@ from .engine.reports import ChargeReport
 from .engine.setup import installed
 from .faults import log
 from .ledger import controls, history, holds
-from .ledger.accounts import Accounts
 from .ledger.budgets import Balance, BudgetKey, checked_budget_key
 from .ledger.history import When
 from .ledger.labels import LONGEST_VALUE, Key
 from .ledger.units import USD, to_units
 from .offload import in_background
+
+if TYPE_CHECKING:
+    from .ledger.accounts import Accounts
 
 _LARGEST_CHARGE = 1_000_000
 

@@ -1,13 +1,14 @@
 """Message batches. They count against budgets, and not against a run's cap, since they outlast the run.
 
 A batch is held whole when it is created, or refused at once. Its hold is then left to the store, and whichever process
-first reads the results settles it. `ledger/batches.py` has the store's side.
+first reads the results settles it. `ledger/outbox.py` has the store's side.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Struct
@@ -20,12 +21,9 @@ from ..formats.prompt import FIVE_MINUTES, estimate
 from ..formats.reply import read_body
 from ..formats.request import read_request, unread_request
 from ..ledger import history
-from ..ledger.accounts import Accounts
-from ..ledger.batches import Batch, BatchResults
 from ..ledger.caps import no_room_for_batch, paused, store_down
 from ..ledger.holds import Room
-from ..ledger.ledger import Ledger
-from ..ledger.stores.base import Account, Claim, Lease, Outdated, StoreError, Sums
+from ..ledger.stores.base import Account, Batch, BatchResults, Claim, Lease, Outdated, StoreError, Sums
 from ..ledger.units import TOKENS, USD, Amounts, fits
 from ..offload import in_background
 from ..pricing.cost import bill, quote
@@ -36,6 +34,10 @@ from ..stop import FAULT, LimitExceeded, Stop
 from .inputs import Endpoint
 from .setup import Setup
 from .streams import BodyWatch
+
+if TYPE_CHECKING:
+    from ..ledger.accounts import Accounts, Tab
+    from ..ledger.ledger import Ledger
 
 _TIER = {"service_tier": "batch"}
 
@@ -101,7 +103,7 @@ def _hold(
         with suppress(Outdated):
             rooms = list(map(Room.at, tab.caps, tab.look_up()))
             if full := [room for room in rooms if not room.cap.limit or needed[room.cap.unit] > room.free]:
-                return _refusal(accounts, full, needed)
+                return _refusal(tab, full, needed)
             lease = Lease(ledger.new_id(for_batch=True), [_claim(room, needed, allowance) for room in rooms], guess)
             if ledger.hold(lease, accounts.strict, tab.assumed) is None:
                 return BatchHold(ledger, Batch("", lease, labels, len(requests), guess.at))
@@ -114,12 +116,12 @@ def _claim(room: Room, needed: Amounts, allowance: Amounts) -> Claim:
     return Claim(cap.account, cap.limit, min(needed[cap.unit] + allowance[cap.unit], room.free))
 
 
-def _refusal(accounts: Accounts, full: Sequence[Room], needed: Amounts) -> Stop:
+def _refusal(tab: Tab, full: Sequence[Room], needed: Amounts) -> Stop:
     """A budget that is used up comes before one that is only busy."""
     room = min(full, key=lambda one: fits(one.cap.limit, one.spent, needed[one.cap.unit]))
     stop = no_room_for_batch(room.cap, room.spent, needed[room.cap.unit])
-    accounts.note_refusal(stop, room.cap)
-    accounts.ledger.write()
+    if stop.reason == "budget":
+        tab.refuse(room.cap)
     return stop
 
 

@@ -15,16 +15,15 @@ from ..faults import contained, log_once
 from ..pricing.cost import LIST, Bill
 from ..stop import Stop
 from . import history
-from .budgets import Balance, Budget, BudgetKey, Window, balance_of, shown_key, stored_key, window_at
+from .budgets import Balance, Budget, BudgetKey, Notice, Window, balance_of, shown_key, stored_key, window_at
 from .caps import Cap
 from .controls import Pause, limit_names, stored_limit
 from .labels import PROVIDER, Keys
 from .ledger import Ledger
 from .line import line
-from .notices import Notice, Notices
+from .notices import Notices
 from .stores.base import REFUSED, Account, Claim, Controls, Entry, Lease, Level, Mark, Sums
 from .units import TOKENS, UNITS, USD, Amounts
-from .webhook import Webhook
 
 if TYPE_CHECKING:
     from ..engine.inputs import Endpoint
@@ -101,8 +100,7 @@ class Tab(Struct, eq=False):
         return self.ledger.own_level(_account_of(cap)).batched
 
     def _lease(self, amounts: Amounts, firm: Amounts | None, ceilings: Sequence[int], model: str, used: Sums) -> Lease:
-        tokens = used.input + used.cache_read + used.written_5m + used.written_1h + used.output
-        if_lapsed, claims = (used.nano, tokens), []
+        if_lapsed, claims = (used.nano, used.tokens), []
         for cap, ceiling in zip_longest(self.caps, ceilings):
             unit = cap.unit
             claims.append(
@@ -147,7 +145,7 @@ class Accounts:
         self._pairs = [(budget, unit) for budget in budgets for unit in budget.units]
         self._windows: dict[tuple[str, int, int], tuple[Window, str]] = {}
         self._gauged: tuple[float, int, list[Balance]] = (0, -1, [])
-        notices = Notices(self.budgets, ledger, on_notice, None if webhook is None else Webhook(webhook))
+        notices = Notices(self.budgets, ledger, on_notice, webhook)
         ledger.on_charged, ledger.on_first_mark = contained(notices.review), contained(notices.send)
 
     def share_with(self, gateway: tuple[str, int], accounts: frozenset[tuple[str, str]]) -> None:

@@ -27,12 +27,26 @@ from msgspec.structs import replace
 
 from ..faults import contained, log
 from ..offload import in_background
-from . import batches, unsettled
+from . import unsettled
 from .controls import KnownControls, Pauses
 from .local import LocalAccounts
-from .outbox import MOST_AT_ONCE, Outbox, replay
+from .outbox import MOST_AT_ONCE, Outbox, hand_over, replay, settle_batch
 from .stores import open_store
-from .stores.base import BATCH, Account, Claim, Controls, Entry, Lease, Level, Mark, Outdated, StoreError, StoreUnfit
+from .stores.base import (
+    BATCH,
+    Account,
+    Batch,
+    BatchResults,
+    Claim,
+    Controls,
+    Entry,
+    Lease,
+    Level,
+    Mark,
+    Outdated,
+    StoreError,
+    StoreUnfit,
+)
 from .zones import Zones
 
 LEASE_SECONDS = 60.0
@@ -179,14 +193,14 @@ class Ledger:
             unsettled.add(self)
             self._outbox.add_mark(mark)
 
-    def hand_over(self, batch: batches.Batch) -> None:
+    def hand_over(self, batch: Batch) -> None:
         """Queue leaving a batch's open hold to the store."""
         batch = replace(batch, labels=self.zones.member(batch.created) + batch.labels)
         with self._lock:
             unsettled.add(self)
             self._outbox.batches[batch.id] = batch
 
-    def settle_batch(self, results: batches.BatchResults) -> None:
+    def settle_batch(self, results: BatchResults) -> None:
         """Queue it, like a charge."""
         with self._lock:
             unsettled.add(self)
@@ -320,7 +334,7 @@ class Ledger:
         outbox = self._outbox
         read = list(outbox.results.values())  # first: results are dropped if their batch is not in the store by then
         for batch in list(outbox.batches.values()):
-            batches.hand_over(self.store, batch)
+            hand_over(self.store, batch)
             levels = [self.store.read(claim.account) for claim in batch.lease.claims]
             with self._lock:
                 self._see(batch.lease.claims, levels, is_whole=True)
@@ -328,7 +342,7 @@ class Ledger:
                 self._unsent.discard(batch.lease.id)
                 del outbox.batches[batch.id]
         for results in read:
-            for claim, level in batches.settle(self.store, results):
+            for claim, level in settle_batch(self.store, results):
                 with self._lock:
                     self._see([claim], [level], is_whole=False)
                 self.on_charged(claim, level)

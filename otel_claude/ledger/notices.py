@@ -17,14 +17,13 @@ from typing import Any
 from cachetools import LRUCache
 
 from ..faults import contained, log
-from . import NOTICE_THREAD, finish_notices
+from . import NOTICE_THREAD
 from .budgets import Budget, Notice, Window, balance_of
 from .caps import describe
 from .controls import stored_limit
 from .ledger import Ledger
 from .stores.base import HOUR, MINUTE, REFUSED, Account, Claim, Level, Mark, StoreError
 from .units import UNITS, UNLIMITED
-from .webhook import Webhook
 
 _MOST_REMEMBERED = 10_000
 
@@ -35,9 +34,13 @@ class Notices:
         budgets: Mapping[str, Budget],
         ledger: Ledger,
         callback: Callable[[Notice], object] | None,
-        webhook: Webhook | None,
+        webhook: str | None,
     ) -> None:
-        self._budgets, self._ledger, self._callback, self._webhook = budgets, ledger, callback, webhook
+        self._budgets, self._ledger, self._callback, self._webhook = budgets, ledger, callback, None
+        if webhook is not None:
+            from .webhook import Webhook
+
+            self._webhook = Webhook(webhook)
         self._lowest = min((share for budget in budgets.values() for share in budget.warn_at), default=None)
         self._lines: LRUCache[tuple[Account, float], tuple[int, int]] = LRUCache(_MOST_REMEMBERED)
         """A limit, and the spending at which its notice is due. That saves asking the store after every call."""
@@ -121,6 +124,3 @@ def _body(notice: Notice) -> dict[str, Any]:
         "mrkdwn": False,
         "blocks": [{"type": "section", "text": {"type": "plain_text", "text": text[:3000], "emoji": False}}],
     }
-
-
-finish = finish_notices

@@ -18,11 +18,28 @@ import msgspec
 from msgspec.structs import replace
 
 from ..faults import log, log_once
-from .batches import Batch, BatchResults, hand_over, settle
+from . import history
+from .budgets import Window
 from .stores import state_folder
-from .stores.base import DAY, FORMAT, HISTORY_KEPT_SECONDS, MINUTE, Account, Charge, Claim, Entry, Mark, Store, Sums
+from .stores.base import (
+    DAY,
+    FORMAT,
+    HISTORY_KEPT_SECONDS,
+    MINUTE,
+    Account,
+    Batch,
+    BatchResults,
+    Charge,
+    Claim,
+    Entry,
+    Level,
+    Mark,
+    Store,
+    Sums,
+)
 
 MOST_AT_ONCE = 250
+_BATCH_LEASE_SECONDS = 2 * DAY
 _FEWEST_TO_MERGE = 200
 _OURS = ".owed"
 _CHARGES_ONLY = ".json"  # as release 0.1 writes them. It would drop the rest of ours, so it must not find them.
@@ -108,6 +125,29 @@ class Outbox:
         self.charges.append(Charge(self.last_added, hold, claims, entries))
 
 
+def hand_over(store: Store, batch: Batch) -> None:
+    """Give its hold a lease that needs no renewing, and leave what another process needs to settle it."""
+    if store.batch(batch.id) is None:  # else this is a repeat, and it may have been settled since
+        store.renew([batch.lease], _BATCH_LEASE_SECONDS)
+        store.keep_batch(batch.id, msgspec.json.encode(batch).decode())
+
+
+def settle_batch(store: Store, results: BatchResults) -> list[tuple[Claim, Level]]:
+    """The batch is its own writer, with one charge, so the store applies that once however often it is read."""
+    record = store.batch(results.id)
+    if record is None:
+        return []
+    batch = msgspec.json.decode(record, type=Batch)
+    if results.lines < batch.requests:
+        return []
+    parts = results.by_model.values()
+    cost = {"usd": sum(part.nano for part in parts), "tokens": sum(part.tokens for part in parts)}
+    claims = [Claim(c.account, c.limit, cost[Window.named(c.account.group).unit]) for c in batch.lease.claims]
+    entries = [history.entry(batch.labels, model, sums, batch.created) for model, sums in results.by_model.items()]
+    levels = store.settle(f"batch:{batch.id}", [Charge(1, batch.lease.id, claims, entries)])
+    return list(zip(claims, levels, strict=True))
+
+
 class Backlog(msgspec.Struct):
     charges: list[Charge]
     created: list[Batch] = []
@@ -133,7 +173,7 @@ class Backlog(msgspec.Struct):
         for batch in self.created:
             hand_over(store, batch)
         for results in self.read:
-            settle(store, results)
+            settle_batch(store, results)
 
 
 def _folder(url: str) -> Path:

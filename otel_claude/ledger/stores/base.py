@@ -80,6 +80,10 @@ class Sums(NamedTuple):
     output: int = 0
     searches: int = 0
 
+    @property
+    def tokens(self) -> int:
+        return self.input + self.cache_read + self.written_5m + self.written_1h + self.output
+
     def plus(self, other: Sums) -> Sums:
         return Sums(*map(add, self, other))
 
@@ -109,6 +113,22 @@ class Charge(Struct, frozen=True, array_like=True):
     """Empty if the store has none for it."""
     claims: list[Claim]
     entries: list[Entry] = []
+
+
+class Batch(Struct, frozen=True):
+    id: str
+    lease: Lease
+    labels: str
+    """From `history.members`."""
+    requests: int
+    created: int
+
+
+class BatchResults(Struct, frozen=True):
+    id: str
+    by_model: dict[str, Sums]
+    lines: int
+    """How many were read. Only all of them settle the batch."""
 
 
 class Mark(Struct, frozen=True):
