@@ -7,7 +7,7 @@ import json
 import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import aiohttp
@@ -39,6 +39,7 @@ _OF_ONE_HOP = frozenset(
     )
 )
 _NEVER_LEFT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError, ValueError)
+_parsed_url = lru_cache(64)(httpx2.URL)
 
 
 async def serve_forever(listener: socket.socket) -> None:
@@ -81,14 +82,16 @@ class Exchange:
 
     async def answer(self, path: str) -> web.StreamResponse:
         incoming, gateway = self._incoming, self._gateway
-        url = httpx2.URL(self._upstream.url(path, incoming.headers))
+        url = _parsed_url(self._upstream.url(path, incoming.headers))
         is_call = incoming.method == "POST" and url.path.endswith(ENDINGS) and "/count-tokens" not in url.path
         if (body := await self._read(is_whole=is_call or self._upstream.must_sign(incoming.headers))) is None:
             return _error(413, f"otel-claude's gateway takes a request of up to {LARGEST_BODY // 2**20} MiB.")
         if not gateway.is_open:  # it has been closed while the body came
             return _error(404, "Not found.")
         headers = _end_to_end(incoming.raw_headers)
-        request = httpx2.Request(incoming.method, url, headers=headers, content=body, extensions=_LONGEST_WAIT)
+        content = httpx2.ByteStream(body)  # given this way, it makes httpx add no headers
+        request = httpx2.Request(incoming.method, url, headers=headers, stream=content, extensions=_LONGEST_WAIT)
+        request.read()
         spends = is_call or (incoming.method == "POST" and SPENDS_ON_SERVER.search(url.path) is not None)
         if not spends:
             return await self._pass_on(request, partial(self._send, stream=True))
@@ -134,7 +137,7 @@ class Exchange:
     async def _send(self, request: httpx2.Request, stream: bool = False) -> httpx2.Response:
         """As `AsyncClient.send` does. httpx's own pool is slow with many connections."""
         url, upstream, headers = request.url, self._upstream, dict(request.headers.items())
-        headers.pop("host", None)
+        headers.pop("host", None)  # a request that the engine has changed has these
         headers.pop("content-length", None)
         if (
             self._upload is not None
