@@ -30,7 +30,7 @@ generate: $(VENV)/installed
 	$(VENV)/bin/python -m dashboards
 	$(VENV)/bin/python docs/generate.py
 
-bench: .venv-peers/installed .venv-frameworks/installed
+bench: .venv-peers/installed .venv-frameworks/installed .venv-proxy/installed
 	.venv-peers/bin/python -m benchmarks.overhead
 	.venv-peers/bin/python -m benchmarks.caps
 	.venv-peers/bin/python -m benchmarks.clients
@@ -42,6 +42,7 @@ bench: .venv-peers/installed .venv-frameworks/installed
 	.venv-peers/bin/python -m benchmarks.history
 	.venv-peers/bin/python -m benchmarks.top
 	.venv-peers/bin/python -m benchmarks.panels
+	.venv-peers/bin/python -m benchmarks.gateway $(CURDIR)/.venv-proxy/bin/litellm
 
 soak: $(VENV)/installed
 	SOAK_SECONDS=180 $(VENV)/bin/pytest -s --timeout 600 tests/engine/test_abuse.py
@@ -49,6 +50,7 @@ soak: $(VENV)/installed
 .venv-demo/installed: REQUIREMENTS = -e .
 .venv-peers/installed: REQUIREMENTS = -e ".[test,peers,bench]"
 .venv-frameworks/installed: REQUIREMENTS = -e ".[test,bench-frameworks]"
+.venv-proxy/installed: REQUIREMENTS = "litellm[proxy]"
 REQUIREMENTS = -e ".[$(EXTRAS)]" $(PINS)
 
 %/installed: pyproject.toml | $(UV)
