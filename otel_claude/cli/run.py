@@ -29,7 +29,7 @@ from ..ledger.stores.base import StoreError
 from ..runs.limits import Limits
 from ..settings import Settings
 from ..stop import LimitExceeded
-from .store import ConfigOption, StoreOption, read_settings
+from .store import ConfigOption, read_settings
 from .terminal import counted, dollars, escaped, fail, warn
 
 STOPPED, CANNOT_START, NOT_EXECUTABLE, NOT_FOUND = 124, 125, 126, 127  # as `timeout` has them
@@ -53,7 +53,10 @@ def run(
     session: Annotated[str | None, typer.Option(help="The session that the run is part of.")] = None,
     label: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Give it once for each.")] = None,
     record: Annotated[str | None, typer.Option(metavar="FILE", help="Add the run to this record.")] = None,
-    store: StoreOption = None,
+    store: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="The ledger, for top, pause and spend. Default: OTEL_CLAUDE_STORE."),
+    ] = None,
     config: ConfigOption = None,
 ) -> None:
     """Run a command, and hold its calls to Claude to a cap. The exit status is 124 if it was stopped."""
