@@ -11,7 +11,6 @@
 from __future__ import annotations
 
 import re
-import threading
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
@@ -39,16 +38,8 @@ SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 LOOK_BACK = 12
 """How many messages may follow a fresh tool result."""
 
-_lock = threading.RLock()
+_lock = forks.leaf_lock()
 """Guards the tables of what has been read before."""
-
-
-def _hold_lock() -> Iterator[object]:
-    _lock.acquire()
-    yield _lock
-
-
-forks.hold_across(_hold_lock)
 
 
 # The end of a history
