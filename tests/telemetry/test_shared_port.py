@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import otel_claude
-from tests.support import eventually, finish, free_port, start_program
+from otel_claude.testing import FakeClaude
+from tests.support import eventually, finish, free_port, params, start_program
 from tests.telemetry.reading import requests_sent, scrape
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -130,3 +131,14 @@ def test_a_port_that_another_program_holds_is_an_error(tmp_path, monkeypatch):
         for _ in range(2):  # the first try must not pass for a worker that holds it
             with pytest.raises(OSError, match=f"prometheus_port: cannot listen on 127.0.0.1:{port}"):
                 otel_claude.instrument(prometheus_port=port)
+
+
+def test_totals_outlast_a_move_to_another_port_whether_or_not_it_fails(port, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    otel_claude.instrument(prometheus_port=port)
+    FakeClaude().client().messages.create(**params())
+    with socket.create_server(("127.0.0.1", 0)) as other, pytest.raises(OSError, match="cannot listen"):
+        otel_claude.instrument(prometheus_port=other.getsockname()[1])
+    assert requests_sent(f"http://127.0.0.1:{port}") == 1
+    otel_claude.instrument(prometheus_port=(new := free_port()))
+    assert requests_sent(f"http://127.0.0.1:{new}") == 1
