@@ -36,6 +36,7 @@ INTEGRATIONS = (
     Integration("anthropic", "anthropic", ".clients.anthropic:attach"),
     Integration("httpx", "httpx", ".clients.httpx:attach_httpx"),
     Integration("httpx", "httpx2", ".clients.httpx:attach_httpx2"),
+    Integration("litellm", "litellm.messages.dispatch", ".clients.httpx:attach_litellm"),
     Integration("botocore", "botocore.endpoint", ".clients.botocore:attach_botocore"),
     Integration("botocore", "aiobotocore.endpoint", ".clients.botocore:attach_aiobotocore"),
     Integration("agent_sdk", "claude_agent_sdk", ".clients.agent_sdk:attach"),
@@ -53,7 +54,6 @@ INTEGRATIONS = (
     Integration("smolagents", "smolagents", ".frameworks.smolagents:attach"),
     Integration("mcp", "mcp", ".frameworks.mcp:attach"),
     Integration("unseen_calls", "dspy.clients.engines.lm15_engine", ".clients.unseen:watch_dspy"),
-    Integration("unseen_calls", "litellm.messages.dispatch", ".clients.unseen:watch_litellm"),
     Integration("unseen_calls", "requests", ".clients.unseen:watch_requests"),
     Integration("unseen_calls", "aiohttp", ".clients.unseen:watch_aiohttp"),
     Integration("unseen_calls", "urllib.request", ".clients.unseen:watch_urllib"),
@@ -66,7 +66,7 @@ INTEGRATIONS = (
 NAMES = tuple(dict.fromkeys(one.name for one in INTEGRATIONS))
 CLIENTS = ("anthropic", "httpx", "botocore", "agent_sdk")
 """A call that one of these misses passes every cap."""
-SUPPORTING = ("threading", "asyncio", "anyio", "gevent", "uvicorn", "unseen_calls")
+SUPPORTING = ("threading", "asyncio", "anyio", "gevent", "uvicorn", "litellm", "unseen_calls")
 """Caps rely on these whatever the client, so they are on unless they are disabled by name."""
 
 _wanted: set[str] = set()

@@ -124,7 +124,7 @@ def _broken_supports(wanted: Collection[str]) -> Iterator[Verdict]:
     """They are no clients or frameworks, so they are listed only if they do not fit."""
     for one in INTEGRATIONS:
         # Those for unseen calls only warn, and LiteLLM goes to the network as it is imported.
-        if one.name in SUPPORTING and one.name in wanted and one.name != "unseen_calls":
+        if one.name in SUPPORTING and one.name in wanted and one.name not in ("unseen_calls", "litellm"):
             try:
                 import_module(one.library)
             except Exception:
@@ -155,7 +155,7 @@ def _without_hooks(integration: str) -> Iterator[Verdict]:
             continue
         if package == "dspy" and _has_file(package, "dspy/clients/engines/lm15_engine.py"):
             yield Verdict(package, version, UNSEEN, None, "its own HTTP client passes every cap")
-        elif package == "litellm" and _has_file(package, "litellm/rust_bridge/messages"):
+        elif package == "litellm" and _can_only_send_from_rust():
             detail = "except litellm.anthropic.messages, whose native client passes every cap"
             yield Verdict(package, version, COVERED, integration, detail)
         elif package in _NO_ADAPTER:
@@ -176,6 +176,11 @@ def _with_clients(verdict: Verdict, hooked: Sequence[Verdict]) -> Verdict:
             if client.status == status and (client.integration in clients or client.package in clients):
                 return replace(verdict, status=status, detail=f"it can call Claude through {client.package}")
     return verdict
+
+
+def _can_only_send_from_rust() -> bool:
+    has_switch = _has_file("litellm", "litellm/rust_bridge/host/http_transport.py")
+    return _has_file("litellm", "litellm/rust_bridge/messages") and not has_switch
 
 
 def _has_file(package: str, path: str) -> bool:

@@ -35,6 +35,11 @@ def attach_httpx2() -> None:
     _attach("httpx2")
 
 
+def attach_litellm() -> None:
+    """LiteLLM sends Messages from Rust, whatever `LITELLM_RUST` says, unless it finds a reason to use httpx."""
+    hooks.apply([Hook("litellm.rust_bridge.host.http_transport", "sends_through_python", lambda *_: True)])
+
+
 def _attach(library: str) -> None:
     hooks.apply(
         [

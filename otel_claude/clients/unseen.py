@@ -42,14 +42,6 @@ def watch_dspy() -> None:
     _watch("DSPy's own client", "dspy.clients.engines.lm15_engine", "_Routing._target", ("request",), model_of)
 
 
-def watch_litellm() -> None:
-    def model_of(hook: object, call: Any, *_: object) -> object:
-        return call.resolved["model"]
-
-    for name in ("native_call_hook", "native_acall_hook"):
-        _watch("LiteLLM's native client for Messages", "litellm.messages.dispatch", name, ("hook", "call"), model_of)
-
-
 def watch_requests() -> None:
     def model_of(request: Any, **_: object) -> object:
         return _model(request.url, request.body) if request.method == "POST" else None

@@ -1,9 +1,10 @@
-"""Real libraries whose calls we cannot see say so under a cap."""
+"""Real libraries whose calls we cannot see say so under a cap, and those that come close to it are seen."""
 
 import asyncio
 
 import pytest
 
+import otel_claude
 from otel_claude import Limits
 from tests.support import MODEL, user
 
@@ -35,18 +36,26 @@ def test_dspys_own_client(seen, serve, warnings, monkeypatch, tmp_path):
     assert (api.request_count, seen.cost()) == (2, 0)
 
 
-def test_litellms_native_client_for_messages(seen, serve, warnings):
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("model", [f"anthropic/{MODEL}", f"bedrock/global.anthropic.{MODEL}"])
+def test_litellms_native_client_for_messages_is_capped(seen, serve, warnings, model, stream):
     require("litellm")
     import litellm
 
     seen.instrument(limits=Limits(usd=1))
     api, url = serve("Hello.")
+    keys = {"api_key": "fake", "aws_region_name": "us-east-1"}
 
-    asyncio.run(litellm.anthropic.messages.acreate(100, user(), f"anthropic/{MODEL}", api_base=url, api_key="fake"))
+    async def ask():
+        reply = await litellm.anthropic.messages.acreate(100, user(), model, api_base=url, stream=stream, **keys)
+        if stream:
+            assert b"Hello." in b"".join([chunk async for chunk in reply])
 
-    (warning,) = warnings()
-    assert "LiteLLM's native client" in warning
-    assert (api.request_count, seen.cost()) == (1, 0)
+    asyncio.run(ask())
+    with otel_claude.run(limits=Limits(usd=0)), pytest.raises(Exception, match="the run's cap"):
+        asyncio.run(ask())
+
+    assert (api.request_count, seen.cost(), warnings()) == (1, pytest.approx(api.usd), [])
 
 
 def test_litellm_is_seen_over_aiohttp_except_by_its_provider_of_that_name(seen, serve, warnings):
@@ -77,5 +86,5 @@ def test_the_agent_sdk_where_it_is_left_out(seen, serve, warnings):
     assert agent_sdk_app.ask(url, [], "async") == "Hello."
 
     (warning,) = warnings()
-    assert "Add 'agent_sdk'" in warning
+    assert "Do not leave 'agent_sdk' out" in warning
     assert seen.cost() == 0
