@@ -85,5 +85,5 @@ def test_the_tables_are_current():
     spec.loader.exec_module(generate)
     assert generate.PAGE.read_text() == generate.current_page(), "run `make generate`"
     findings = (ROOT / "docs/reference/costs.md").read_text().partition("## Findings")[2].partition("\n#")[0]
-    listed = re.findall(r"^\| `(\w+)` \|", findings, re.MULTILINE)
+    listed = re.findall(r"\w+", " ".join(re.findall(r"^- (.*?):", findings, re.MULTILINE)))
     assert sorted(listed) == sorted(FIXES)
