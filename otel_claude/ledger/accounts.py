@@ -17,7 +17,7 @@ from ..stop import Stop
 from . import history
 from .budgets import Balance, Budget, BudgetKey, Notice, Window, balance_of, shown_key, stored_key, window_at
 from .caps import Cap
-from .controls import Pause, limit_names, stored_limit
+from .controls import Pause, limit_names
 from .labels import PROVIDER, Keys
 from .ledger import Ledger
 from .line import line
@@ -201,7 +201,7 @@ class Accounts:
         _, account = self._account(budget, index, checked, budget.first_day(checked))
         level = self.ledger.read(account)
         self.ledger.refresh_controls(limit_names(account))
-        limit = stored_limit(account, self.ledger.controls.limits(account))
+        limit = self.ledger.controls.limit(account)
         if limit is None:
             try:
                 limit = budget.limit(index, checked)
@@ -232,7 +232,7 @@ class Accounts:
             self.ledger.refresh_controls(list({name for account, _ in found for name in limit_names(account)}))
         balances = []
         for account, level in found:
-            limit = stored_limit(account, self.ledger.controls.limits(account))
+            limit = self.ledger.controls.limit(account)
             if limit is None:
                 limit = budget.limit(unit, None) if is_fixed else level.limit
             balances.append(balance_of(account, level, limit))
@@ -248,8 +248,7 @@ class Accounts:
         except Exception as error:
             broken = _broken(budget, "when= or starts_on=", error)
         window, account = self._account(budget, unit, key, first_day)
-        assumed.update(self.ledger.controls.limits(account))
-        stored = stored_limit(account, assumed)
+        stored = self.ledger.controls.assume_limit(account, assumed)
         try:
             limit = budget.limit(unit, key) if stored is None else stored
         except Exception as error:

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from .. import checks
@@ -81,8 +82,14 @@ class KnownControls:
         self.pauses = Pauses()
         self._limits: dict[str, str] = {}
 
-    def limits(self, account: Account) -> dict[str, str]:
-        return {name: self._limits.get(name, "") for name in limit_names(account)}
+    def limit(self, account: Account) -> int | None:
+        return stored_limit(account, self._limits) if self._limits else None
+
+    def assume_limit(self, account: Account, assumed: dict[str, str]) -> int | None:
+        """The same, and the controls that it goes by are added to `assumed`."""
+        for name in limit_names(account):
+            assumed[name] = self._limits.get(name, "")
+        return stored_limit(account, assumed)
 
     def learn(self, current: Controls, store: Store) -> None:
         for name, value in current.items():
@@ -97,6 +104,7 @@ class KnownControls:
                 self._limits.pop(name, None)
 
 
+@lru_cache(maxsize=1024)
 def limit_names(account: Account) -> tuple[str, ...]:
     """The controls that can give an account its limit: its key's, and else the whole budget's."""
     whole = _LIMIT + account.group.rsplit(",", 2)[0]  # without the window

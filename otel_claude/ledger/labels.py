@@ -84,5 +84,5 @@ def bounded(key: Key) -> str | None:
 
 
 def as_json(key: Key) -> str:
-    text = bounded(key)
+    text = key if type(key) is str and len(key) <= LONGEST_VALUE else bounded(key)
     return "null" if text is None else encode_basestring_ascii(text)

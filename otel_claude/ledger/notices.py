@@ -20,7 +20,6 @@ from ..faults import contained, log
 from . import NOTICE_THREAD
 from .budgets import Budget, Notice, Window, balance_of
 from .caps import describe
-from .controls import stored_limit
 from .ledger import Ledger
 from .stores.base import HOUR, MINUTE, REFUSED, Account, Claim, Level, Mark, StoreError
 from .units import UNITS, UNLIMITED
@@ -49,7 +48,7 @@ class Notices:
     def review(self, claim: Claim, level: Level) -> None:
         """After a charge. The limit may have been changed since its call was held."""
         account = claim.account
-        stored = stored_limit(account, self._ledger.controls.limits(account))
+        stored = self._ledger.controls.limit(account)
         limit = claim.limit if stored is None else stored
         if self._lowest is None or not 0 < limit < UNLIMITED or level.spent < round(self._lowest * limit):
             return

@@ -47,16 +47,20 @@ _MOST_KEYS = 3000  # ElastiCache Serverless refuses a command with more than 3,9
 _PREFIX = f"{{otel-claude}}:{FORMAT}:"
 _GROUPS, _CONTROLS, _ESTIMATES, _LAPSES = (_PREFIX + name for name in ("groups", "controls", "estimates", "lapses"))
 _WORKERS = f"{_PREFIX}workers"
+_FIRST_KEYS = [key.encode() for key in ("{otel-claude}:format", _GROUPS, _CONTROLS, _ESTIMATES, _LAPSES)]
 
 
-class _Keys(list[str]):
-    """The keys that a script touches, and the parts of its job that refer to them by position."""
+class _Keys(list[bytes]):
+    """The keys that a script touches, and the parts of its job that refer to them by position.
+
+    They are bytes, since redis-py is slower to send text.
+    """
 
     def __init__(self) -> None:
-        super().__init__(("{otel-claude}:format", _GROUPS, _CONTROLS, _ESTIMATES, _LAPSES))
+        super().__init__(_FIRST_KEYS)
 
     def position(self, *names: str) -> int:
-        self.extend(_PREFIX + name for name in names)
+        self.extend([f"{_PREFIX}{name}".encode() for name in names])
         return len(self) - len(names) + 1
 
     def account(self, account: Account, **numbers: int | None) -> dict[str, object]:
@@ -92,7 +96,7 @@ class RedisStore:
         self._inherited: list[object] = []
 
     def check(self) -> bool:
-        return bool(self._run("check", _Keys(), estimates_kept=HISTORY_KEPT_SECONDS[DAY]))
+        return bool(self._run("check", _FIRST_KEYS, estimates_kept=HISTORY_KEPT_SECONDS[DAY]))
 
     def hold(self, lease: Lease, seconds: float, assumed: Controls) -> tuple[bool, list[Level]]:
         keys = _Keys()
@@ -171,7 +175,7 @@ class RedisStore:
         return {name: (value or b"").decode() for name, value in zip(names, values, strict=True)}
 
     def set_controls(self, values: Controls, assumed: Controls) -> None:
-        self._run("control", _Keys(), values=values, assumed=assumed)
+        self._run("control", _FIRST_KEYS, values=values, assumed=assumed)
 
     def history(self, length: int, start: int) -> Sequence[tuple[str, Sequence[int]]]:
         rows = self._scan(f"{_PREFIX}history:{length}:{start}")
@@ -180,7 +184,7 @@ class RedisStore:
     def lapsed(self) -> list[Entry]:
         found: dict[str, str] = {}
         skip = 0
-        while page := self._run("lapsed", _Keys(), skip=skip):
+        while page := self._run("lapsed", _FIRST_KEYS, skip=skip):
             found.update(page)
             skip += len(page)
         return [msgspec.json.decode(entry, type=Entry) for entry in found.values()]
@@ -223,13 +227,13 @@ class RedisStore:
         found: dict[str, str] = {}
         cursor = "0"
         while True:
-            cursor, fields = self._run("scan", [*_Keys(), key], cursor=cursor)
+            cursor, fields = self._run("scan", [*_FIRST_KEYS, key.encode()], cursor=cursor)
             flat = list(fields)
             found.update(zip(flat[::2], flat[1::2], strict=True))
             if cursor == "0":
                 return found
 
-    def _run(self, name: str, keys: list[str], **job: object) -> Any:
+    def _run(self, name: str, keys: list[bytes], **job: object) -> Any:
         args = (len(keys), *keys, FORMAT, msgspec.json.encode(job))
 
         def run(client: Any) -> Any:
@@ -263,7 +267,7 @@ class RedisStore:
 
 
 def _levels(rows: list[dict[str, Any]]) -> list[Level]:
-    return [Level(**{name: int(value) for name, value in row.items()}) for row in rows]
+    return msgspec.convert(rows or [], list[Level], strict=False)  # Lua writes an empty list as {}
 
 
 def _pages(items: Sequence[T], keys_of: Callable[[T], int] = lambda item: 3) -> Iterator[Sequence[T]]:
