@@ -14,12 +14,12 @@ from .context import origin
 from .engine.reports import ChargeReport
 from .engine.setup import installed
 from .faults import log
-from .ledger import controls, history, holds
+from .ledger import controls, holds
 from .ledger.budgets import Balance, BudgetKey, checked_budget_key
-from .ledger.history import When
 from .ledger.labels import LONGEST_VALUE, Key
 from .ledger.units import USD, to_units
 from .offload import in_background
+from .times import When
 
 if TYPE_CHECKING:
     from .ledger.accounts import Accounts
@@ -90,16 +90,16 @@ def spend(
         by: Any of `tenant`, `agent`, `model`, `provider`, `day`, `service_tier`, `fee` and your own labels.
         timezone: Where days begin: UTC, or a zone that a budget or `instrument(timezones=)` names.
     """
+    from .ledger import history
+
     accounts, names = _accounts("spend"), history.checked_by(by)
     ledger = accounts.ledger
     background.catch_up()
     ledger.recover()
     ledger.write()
     period = history.period(since, until, timezone, ledger.zones.shared_with(ledger.store))
-    rows = history.rows(ledger.store, period, names)
     declared = {name for budget in accounts.budgets.values() for name in budget.missing_from(budget.key({}))}
-    history.check_labels(ledger.store, rows, [name for name in names if name not in declared])
-    return rows
+    return history.spend(ledger.store, period, names, declared)
 
 
 def charge(usd: float, what: str) -> None:

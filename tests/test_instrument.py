@@ -150,3 +150,23 @@ def test_concurrent_writers_leave_one_whole_line_each_even_after_a_cut_one(seen,
 def test_with_no_budget_or_backend_no_thread_starts_before_the_first_call():
     """gevent cannot patch the standard library's locks once there is a second thread."""
     assert run_program(PROGRAMS / "count_threads.py") == 1
+
+
+@pytest.mark.slow
+def test_a_program_with_no_ledger_imports_none_of_its_machinery(tmp_path):
+    program = tmp_path / "plain.py"
+    program.write_text(
+        """
+import json, sys
+import otel_claude
+from otel_claude.testing import FakeClaude
+
+otel_claude.instrument(limits=otel_claude.Limits(usd=1))
+question = [{"role": "user", "content": "x"}]
+FakeClaude("Hi").client().messages.create(model="claude-sonnet-4-6", max_tokens=9, messages=question)
+otel_claude.flush()
+print(json.dumps(list(sys.modules)))
+"""
+    )
+    ours = {f"otel_claude.ledger.{name}" for name in ("ledger", "accounts", "history", "notices", "outbox", "webhook")}
+    assert not {"sqlite3", "redis", *ours} & set(run_program(program))

@@ -24,7 +24,7 @@ from ..report.summary import Report
 from ..report.what_if import WhatIf
 from ..times import unix_time
 from . import comparison_view, report_view, timeline
-from .terminal import counted, escaped, fail, new_console, print_json, warn
+from .terminal import bad_options, counted, escaped, fail, new_console, print_json, warn
 
 _USUAL_LABEL = "version"
 _LARGE_BYTES = 20_000_000
@@ -86,7 +86,10 @@ def report(
         refuse_to_overwrite(html, files or map(Path, sides or ()))
     names = {"agent": agent, "tenant": tenant, "session": session}
     labels = [(name, value) for name, value in names.items() if value is not None] + list(map(_label, label or ()))
-    selection = Selection(tuple(labels), _unix_time("--since", since), _unix_time("--until", until))
+    with bad_options():
+        start = None if since is None else unix_time("--since", since)
+        end = None if until is None else unix_time("--until", until)
+    selection = Selection(tuple(labels), start, end)
     question = _Question(files or [], selection, Report(top, list(map(_what_if, what_if or ()))), html, as_json)
     try:
         if sides is not None:
@@ -172,13 +175,6 @@ def _what_if(text: str) -> WhatIf:
         return WhatIf(text)
     except ValueError as error:
         fail(f"--what-if {text[:80]!r}: {error}", 2)
-
-
-def _unix_time(option: str, text: str | None) -> float | None:
-    try:
-        return None if text is None else unix_time(text)
-    except ValueError as error:
-        fail(f"{option} {error}", 2)
 
 
 def _label(text: str) -> tuple[str, str]:

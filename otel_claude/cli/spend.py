@@ -21,6 +21,7 @@ from ..ledger.history import Period, Row
 from ..ledger.labels import COLUMNS
 from ..ledger.stores.base import DAY
 from ..ledger.zones import Zones
+from ..times import unix_time
 from .store import ConfigOption, StoreOption, checked_url, opened, shown
 from .terminal import NOTHING, bad_options, dollars, escaped, fail, name, new_console, note, table
 
@@ -55,13 +56,12 @@ def spend(
         fail("give --csv or --json, not both", 2)
     with bad_options():
         names = history.checked_by(by)
-        history.as_unix("since", since or "today")
-        history.as_unix("until", until or "today")
+        unix_time("since", since or "today")
+        unix_time("until", until or "today")
     url = checked_url(store, config)
     with opened(url) as ledger, bad_options(), _without_collections():
         period = history.period(since, until, timezone, Zones.read(ledger))
-        rows = history.rows(ledger, period, names)
-        history.check_labels(ledger, rows, names)
+        rows = history.spend(ledger, period, names)
     if as_csv:
         _print_csv(names, rows[:top])
     elif as_json:

@@ -17,12 +17,11 @@ from typing import Any, NamedTuple
 
 from ..pricing import NANO
 from ..pricing.cost import LIST, Bill, written_for_an_hour
-from ..times import is_age, unix_time
+from ..times import When, is_age, unix_time
 from .labels import COLUMNS, OF_HISTORY, PROVIDER, Key, Keys, as_json, checked_name
 from .stores.base import DAY, HISTORY_KEPT_SECONDS, HOUR, MINUTE, Entry, Store, Sums
 from .zones import PART, Zones, day_at, midnight, zone_named
 
-When = datetime | date | timedelta | str
 Row = dict[str, Any]
 
 _NAMES = ("tenant", "agent", "provider", *OF_HISTORY)
@@ -74,11 +73,11 @@ def period(since: When | None, until: When | None, timezone: str | None = None, 
         start = _moment("since", since, zone, kept)
     if start > end:
         raise ValueError("since must not be in the future" if until is None else "since must not be later than until")
-    if start >= now - HOUR - MINUTE and (_is_age(since) or _is_age(until)):
+    if start >= now - HOUR - MINUTE and (is_age(since) or is_age(until)):
         return Period(int(start // MINUTE * MINUTE), int(-(-end // MINUTE) * MINUTE), MINUTE, zone)
-    if _is_age(since):
+    if is_age(since):
         start = midnight(day_at(start, zone), zone)
-    if _is_age(until):
+    if is_age(until):
         end = midnight(day_at(end - 1, zone) + timedelta(days=1), zone)
     elif until is None:
         end = -(-end // DAY) * DAY
@@ -99,35 +98,14 @@ def _zone_of(timezone: str | None, ends: Iterable[When | None], kept: Zones) -> 
     return zone
 
 
-def _is_age(when: When | None) -> bool:
-    return isinstance(when, timedelta) or (isinstance(when, str) and is_age(when))
-
-
 def _moment(name: str, when: When, zone: tzinfo, kept: Zones) -> float:
-    moment = min(max(0, as_unix(name, when, zone)), _LAST_MOMENT)
-    if not _is_age(when) and not kept.has_midnight(moment):
+    moment = min(max(0, unix_time(name, when, zone)), _LAST_MOMENT)
+    if not is_age(when) and not kept.has_midnight(moment):
         raise ValueError(
             f"{name} must be a midnight in {_listed(kept)}, where history keeps days, and {when} is none."
             " Give a date, or an age such as '10m'. For the days of another zone, set instrument(timezones=)"
         )
     return moment
-
-
-def as_unix(name: str, when: When, zone: tzinfo = UTC) -> float:
-    if isinstance(when, str):
-        try:
-            return unix_time(when, zone)
-        except ValueError as error:
-            raise ValueError(f"{name} {error}") from None
-    if isinstance(when, timedelta):
-        return time.time() - abs(when.total_seconds())
-    if isinstance(when, datetime):
-        return when.replace(tzinfo=when.tzinfo or zone).timestamp()
-    if isinstance(when, date):
-        return midnight(when, zone)
-    raise TypeError(
-        f"{name} must be a date, a datetime, a timedelta or text such as '10m', not a {type(when).__name__}"
-    )
 
 
 def _listed(kept: Zones) -> str:
@@ -143,9 +121,10 @@ def checked_by(by: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name if name in OF_HISTORY else checked_name("by", name) for name in names))
 
 
-def check_labels(store: Store, found: Sequence[Row], names: Iterable[str]) -> None:
-    """A mistyped name would give a column of `None`. A label that is only idle in this period is no mistake."""
-    unseen = [name for name in names if found and name not in _NAMES and all(row[name] is None for row in found)]
+def spend(store: Store, when: Period, by: Sequence[str], declared: Iterable[str] = ()) -> list[Row]:
+    """`rows`, where a mistyped name is an error. A label that is `declared`, or only idle in this period, is none."""
+    found, known = rows(store, when, by), {*_NAMES, *declared}
+    unseen = [name for name in by if found and name not in known and all(row[name] is None for row in found)]
     today = int(time.time()) // DAY * DAY
     for start in range(today, today - _LABELS_KNOWN_DAYS * DAY, -DAY):
         if unseen:
@@ -156,6 +135,7 @@ def check_labels(store: Store, found: Sequence[Row], names: Iterable[str]) -> No
             f"by: no call in this period or the last {_LABELS_KNOWN_DAYS} days has the label {unseen[0]!r}."
             f" History has {', '.join(_NAMES)} and the labels that you give to run()"
         )
+    return found
 
 
 def rows(store: Store, when: Period, by: Sequence[str]) -> list[Row]:

@@ -6,12 +6,11 @@ import re
 from collections.abc import Awaitable, Callable
 from contextvars import copy_context
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from ...context import origin
-from ...engine.batches import BatchHold, ResultsWatch, hold_batch
 from ...engine.inputs import Endpoint
 from ...engine.setup import installed
 from ...faults import contained
@@ -21,6 +20,9 @@ from ...offload import finished, in_background
 from ..responses import decoder_for
 from ..tap import tap
 from .http import http
+
+if TYPE_CHECKING:
+    from ...engine.batches import BatchHold, ResultsWatch
 
 _CREATION = re.compile(r"/v1/messages/batches/?(\?|$)")
 _RESULTS = re.compile(r"/v1/messages/batches/([\w-]{1,200})/results(\?|$)", re.ASCII)
@@ -75,6 +77,8 @@ def _holder(endpoint: Callable[[], Endpoint], options: Any) -> Callable[[], Batc
         return None
     if options.method.lower() != "post" or not _CREATION.search(str(options.url)):
         return None
+    from ...engine.batches import hold_batch
+
     body = {**as_dict(options.json_data), **(options.extra_json or {})}
     return partial(hold_batch, setup, setup.accounts, origin().run, endpoint(), body)
 
@@ -115,6 +119,8 @@ def _watch_results(options: Any, response: Any, is_async: bool) -> ResultsWatch 
     setup, match = installed.active, _RESULTS.search(str(options.url))
     if match is None or setup is None or setup.accounts is None or not response.is_success:
         return None
+    from ...engine.batches import ResultsWatch
+
     unpack = None if response.is_closed else decoder_for(response, http)
     watch = ResultsWatch(setup.prices, setup.accounts.ledger, match[1], is_async, unpack)
     if response.is_closed:
