@@ -142,4 +142,5 @@ def _stop(cap: Cap, spent: int, what: str, reason: str | None = None) -> Stop:
     limit, used, text = from_units(cap.unit, cap.limit), from_units(cap.unit, spent), f"Stopped: {what}."
     if cap.window is None:
         return Stop(reason or UNITS[cap.unit], limit, used, text)
-    return Stop(reason or "budget", limit, used, text, cap.window.budget, None if reason else cap.window.resets_at)
+    resets_at = None if reason or cap.broken else cap.window.resets_at  # a new window mends no function
+    return Stop(reason or "budget", limit, used, text, cap.window.budget, resets_at)

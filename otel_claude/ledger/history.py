@@ -87,10 +87,10 @@ def period(since: When | None, until: When | None, timezone: str | None = None, 
 def _zone_of(timezone: str | None, ends: Iterable[When | None], kept: Zones) -> tzinfo:
     """The one that is asked for, or else that of a datetime, or else UTC."""
     if timezone is None:
-        own = (str(end.tzinfo) for end in ends if isinstance(end, datetime))
-        timezone = next((name for name in own if name in kept.names), "UTC")
+        own = (end.tzinfo for end in ends if isinstance(end, datetime) and end.tzinfo)
+        return next((zone for zone in own if kept.has_days_of(zone)), UTC)
     zone = zone_named("timezone", timezone)
-    if zone is not UTC and timezone not in kept.names:
+    if not kept.has_days_of(zone):
         raise ValueError(
             f"history keeps days in {_listed(kept)}, and not in {timezone}."
             f" To keep them from now on, set instrument(timezones=[{timezone!r}])"

@@ -7,11 +7,12 @@ sums. The store lists the zones, so that every process cuts the day alike, which
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta, tzinfo
 
-from .stores.base import DAY, Entry, Outdated, Store
+from .stores.base import DAY, HISTORY_KEPT_SECONDS, Entry, Outdated, Store
 
 PART = "@part"
 """In a row's key: the seconds into its UTC day at which it begins and ends. No label can have this name."""
@@ -65,6 +66,12 @@ class Zones:
 
     def has_midnight(self, moment: float) -> bool:
         return any(midnight(day_at(moment, zone), zone) == moment for zone in self._zones)
+
+    def has_days_of(self, zone: tzinfo) -> bool:
+        """Whatever its name: hosts call UTC `Etc/UTC`, and Berlin has the days of Paris."""
+        today = day_at(time.time(), zone)
+        days = (today - timedelta(ago) for ago in range(HISTORY_KEPT_SECONDS[DAY] // DAY))
+        return zone in self._zones or all(self.has_midnight(midnight(day, zone)) for day in days)
 
     def placed(self, entry: Entry) -> Entry:
         """With its part of the day in its key."""

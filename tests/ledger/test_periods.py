@@ -78,6 +78,17 @@ def test_any_other_time_is_an_error_that_says_what_to_set(question, cause):
         spend(**question)
 
 
+def test_a_zone_that_has_the_days_of_a_kept_one_needs_no_naming():
+    instrument(store="memory://", timezones=[LA.key])
+    charge_at(at(1, 31, 18, LA), 7)
+    charge_at(at(2, 1, 10, LA), 5)
+    with time_machine.travel(at(2, 2, 20)):
+        assert (usd(timezone="US/Pacific"), usd(timezone="Etc/UTC")) == (5, 12)
+        assert usd(until=at(2, 1, zone=ZoneInfo("US/Pacific"))) == 7
+        with pytest.raises(ValueError, match="not in Europe/London"):  # it agrees with UTC only in winter
+            spend(timezone="Europe/London")
+
+
 @pytest.mark.parametrize("wrong", ["Europe/Paris", ["Paris"], [None], 5])
 def test_bad_zones_are_refused(wrong):
     with pytest.raises((TypeError, ValueError), match="timezones must be"):

@@ -233,3 +233,11 @@ def test_no_command_to_redis_has_more_arguments_than_a_serverless_one_takes(redi
     levels = store.settle("writer", [Charge(n + 1, str(n), claims, entries) for n in range(250)])
     assert (len(levels), levels[-1].spent, levels[-1].held) == (2000, 250, 0)
     assert 1000 < max(sizes) < 3999
+
+
+def test_a_budget_whose_function_fails_promises_the_customer_no_reset(fake):
+    instrument(budgets=[Budget("plan", usd=5, per="tenant", when={}.__getitem__)], store="memory://")
+    with pytest.raises(LimitExceeded) as stop:
+        call(fake, tenant="acme")
+    assert stop.value.resets_at is None
+    assert "resets" not in stop.value.to_dict()["message"]
