@@ -29,7 +29,7 @@ _MODEL_IN_PATH = re.compile(
 _MODEL_IN_BODY = re.compile(r"/(?:v1/messages|chat/completions|responses)(?:\?|$)")
 _MODEL = re.compile(rb'"model"\s*:\s*"([^"]{1,200})"')
 _SOME_MODEL = "claude-sonnet"
-_NO_HOOK = "Call Claude through a client that is covered: `otel-claude doctor` lists them."
+_NO_HOOK = "Call Claude through a client that is covered: `otel-claude doctor` lists them. Or use `otel-claude run`."
 
 ModelOf = Callable[..., object]
 """Takes a hooked function's own arguments, and gives the model that they are for, if any."""
