@@ -1,6 +1,7 @@
-"""Rewrites the tables in reference/telemetry.md from the metric table."""
+"""Rewrites the metrics and their bounds in reference/telemetry.md from the metric table."""
 
 import re
+import textwrap
 from pathlib import Path
 
 from otel_claude.telemetry import table
@@ -17,13 +18,13 @@ def metrics() -> list[str]:
 
 
 def bounds() -> list[str]:
-    return [
-        "| What | Most |",
-        "|---|--:|",
-        *(f"| Values of `{label}` | {most} |" for label, most in table.LABEL_CAPS.items()),
-        f"| Of those tools, names that the request did not declare | {table.MOST_UNDECLARED_TOOLS} |",
-        f"| Series of one metric, after which new ones fold whole | {table.MOST_SERIES:,} |",
-    ]
+    values = ", ".join(f"`{label}` {most}" for label, most in table.LABEL_CAPS.items())
+    text = (
+        f"A process keeps {table.MOST_SERIES:,} series of each metric, {table.MOST_UNDECLARED_TOOLS} names of tools "
+        f"that no request declared, and this many values of each label: {values}. Later ones become `other`, and no "
+        "count is lost."
+    )
+    return textwrap.wrap(text, 120)
 
 
 def current_page() -> str:
