@@ -15,7 +15,6 @@ from .invocation import Invocation
 from .tool_calls import ToolHandling
 from .watch import Watch, stop_in
 
-NAME = "crewai"
 _AGENT, _EXECUTOR = "crewai.agent.core", "crewai.agents.agent_executor"
 
 
@@ -44,16 +43,12 @@ def attach() -> None:
 
 
 class CrewRun(Invocation):
-    integration = NAME
-
     def begin(self) -> None:
         if not self.instance.stream:  # else it returns at once, and is called again when the stream is read
             self.open(self.instance.name, "crew")
 
 
 class FlowRun(Invocation):
-    integration = NAME
-
     def begin(self) -> None:
         if not self.instance.stream:
             self.open(self.instance.name or type(self.instance).__name__, "flow")
@@ -66,8 +61,6 @@ def _flow(original: Function, flow: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 class AgentRun(Invocation):
-    integration = NAME
-
     def begin(self) -> None:
         agent, outer = self.instance, AgentRun.current()
         if outer is None or outer.instance is not agent or origin().call is not None:  # else it is trying again
@@ -83,8 +76,6 @@ def _kickoff(original: Function, agent: Any, args: Args, kwargs: Kwargs) -> Any:
 class ModelCall(Watch):
     """Only to unwrap a stop at once. Further out, CrewAI has overwritten the links that lead to it."""
 
-    integration = NAME
-
 
 def _check_error(original: Function, _: object, args: Args, kwargs: Kwargs) -> Any:
     """If this returns, the task is begun again."""
@@ -96,7 +87,6 @@ def _check_error(original: Function, _: object, args: Args, kwargs: Kwargs) -> A
 class Call(ToolHandling):
     """The tool works between its before and after hooks, where an application asks for approval."""
 
-    integration = NAME
     is_at_work = False
 
     def begin(self) -> None:

@@ -17,8 +17,6 @@ from .watch import Watch
 class Invocation(Watch):
     """A subclass's `begin` calls `open`."""
 
-    is_paused = False
-    """Set by the time that it ends, if it waits for an approval or an answer."""
     conversation: Hashable = None
     """What the invocation that resumes this one will have in common with it."""
     _run: RunState | None = None

@@ -17,8 +17,6 @@ from .invocation import Invocation
 from .tool_calls import ToolHandling
 from .watch import Watch, false_for_stops, stop_in
 
-NAME = "langchain"
-
 
 def attach_graphs() -> None:
     runs = [
@@ -71,7 +69,7 @@ def attach_middleware() -> None:
 
 
 class Graph(Invocation):
-    integration = NAME
+    not_errors = ("GraphBubbleUp",)
 
     def begin(self) -> None:
         given, graph = self.argument(0, "input"), self.instance
@@ -80,14 +78,9 @@ class Graph(Invocation):
                 self.conversation = str(thread)
         self.open(graph.name, "LangGraph", resumes=given is None or getattr(given, "resume", None) is not None)
 
-    def end(self, error: BaseException | None) -> None:
-        super().end(None if _is_langgraphs(error, "GraphBubbleUp") else error)
-
 
 class Executor(Invocation):
     """The agent that came before LangGraph."""
-
-    integration = NAME
 
     def begin(self) -> None:
         self.open(self.instance.name, "AgentExecutor")
@@ -104,7 +97,8 @@ def _interrupted(original: Function, _: object, args: Args, kwargs: Kwargs) -> N
 
 
 class NodeCall(ToolHandling):
-    integration = NAME
+    not_errors = ("GraphBubbleUp",)  # as when it hands off to another agent
+    pause_errors = ("GraphInterrupt",)
 
     def begin(self) -> None:
         call = self.argument(0, "call")
@@ -112,10 +106,6 @@ class NodeCall(ToolHandling):
 
     def see(self, value: Any) -> None:
         self.error = (self.error or TOOL_ERROR) if getattr(value, "status", None) == "error" else self.error
-
-    def end(self, error: BaseException | None) -> None:
-        self.is_paused = _is_langgraphs(error, "GraphInterrupt")
-        super().end(None if _is_langgraphs(error, "GraphBubbleUp") else error)  # as when it hands off to another agent
 
 
 class Tool(NodeCall):
@@ -135,14 +125,9 @@ class Tool(NodeCall):
 
     def end(self, error: BaseException | None) -> None:
         if self._handling is not None:
-            has_failed = error is not None and not _is_langgraphs(error, "GraphBubbleUp")
-            self._handling.stop_work(type(error).__name__ if has_failed else self.error)
+            self._handling.stop_work(self.error if error is None else type(error).__name__)
         if self._handling is self:
             super().end(error)
-
-
-def _is_langgraphs(error: BaseException | None, kind: str) -> bool:
-    return error is not None and isinstance(error, getattr(sys.modules.get("langgraph.errors"), kind, ()))
 
 
 def _retrying(original: Function, _: object, args: Args, kwargs: Kwargs) -> Any:

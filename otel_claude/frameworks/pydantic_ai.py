@@ -16,14 +16,13 @@ from ..observers import spans
 from ..runs.state import ToolCall
 from .invocation import Invocation
 from .tool_calls import ToolHandling, ToolWork
-from .watch import Watch, stop_in
+from .watch import Watch, is_a, stop_in
 
-NAME = "pydantic_ai"
 _TOOLS, _TRACING = "pydantic_ai.tool_manager", "pydantic_ai.capabilities.instrumentation"
 
 
 def attach() -> None:
-    spans.adopt_chats("pydantic-ai", NAME)
+    spans.adopt_chats("pydantic-ai", "pydantic_ai")
     runs = [Hook("pydantic_ai.agent", "_run_lifecycle_hooks", _lifecycle, ("run_capability", "run_ctx"))]
     stops = [Hook("pydantic_ai._fallback", "FallbackPredicates.matches", _matches, ("value",))]
     tools = [
@@ -50,8 +49,6 @@ async def _lifecycle(original: Function, _: object, args: Args, kwargs: Kwargs) 
 class AgentRun(Invocation):
     """Its `instance` is the span that was current before the run."""
 
-    integration = NAME
-
     def begin(self) -> None:
         context = self.argument(1, "run_ctx")
         self.conversation, last = context.conversation_id, context.messages[-1:]
@@ -60,35 +57,30 @@ class AgentRun(Invocation):
 
 
 class Call(ToolHandling):
-    integration = NAME
+    not_errors = ("SkipToolExecution",)
+    pause_errors = ("ApprovalRequired", "CallDeferred")
 
     def begin(self) -> None:
         self.before, validated = trace.get_current_span(), self.argument(0, "validated")
         if validated.tool.tool_def.kind != "output":
             self.open(validated.call.tool_call_id, validated.call.tool_name, validated.call.args_as_dict())
 
-    def end(self, error: BaseException | None) -> None:
-        self.is_paused = _is(error, "ApprovalRequired", "CallDeferred")
-        super().end(None if _is(error, "SkipToolExecution") else error)
-
 
 class Work(ToolWork):
-    integration = NAME
+    not_errors = ("SkipToolExecution",)
 
     def begin(self) -> None:
         if (call := Call.current()) is not None:
             self.open(self.argument(0, "validated").call.tool_call_id, spans.made_since(call.before))
 
     def end(self, error: BaseException | None) -> None:
-        if _is(error, "ToolRetryError", "ToolFailedError") and error is not None:
+        if is_a(error, "ToolRetryError", "ToolFailedError") and error is not None:
             error = error.__cause__ or error  # what the tool itself raised
-        super().end(None if _is(error, "SkipToolExecution") else error)
+        super().end(error)
 
 
 class OwnSpan(Watch):
     """Its tracing also makes spans for calls that we do not time: invalid ones, and those of an output function."""
-
-    integration = NAME
 
     def begin(self) -> None:
         traced = self.kwargs.get("call")
@@ -99,8 +91,6 @@ class OwnSpan(Watch):
 
 class Deferral(Watch):
     """The calls that need approval, or another's work, are offered to a handler. Those that it leaves end the run."""
-
-    integration = NAME
 
     def begin(self) -> None:
         requests = self.argument(0, "requests")
@@ -124,7 +114,3 @@ def _open_calls(ids: Container[str]) -> list[ToolCall]:
 async def _matches(original: Function, _: object, args: Args, kwargs: Kwargs) -> Any:
     """Decides both fallbacks and retries."""
     return False if args and stop_in(args[0]) else await original(*args, **kwargs)
-
-
-def _is(error: BaseException | None, *names: str) -> bool:
-    return any(kind.__name__ in names and kind.__module__.startswith(NAME) for kind in type(error).__mro__)

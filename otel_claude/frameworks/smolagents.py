@@ -24,7 +24,6 @@ from ..tools.timing import Timed, claim_by_id
 from .invocation import Invocation
 from .watch import Watch, stop_in
 
-NAME = "smolagents"
 _AGENTS = "smolagents.agents"
 _INTERPRETER = "python_interpreter"
 """Its own name for the tool that runs a `CodeAgent`'s code."""
@@ -44,7 +43,6 @@ def attach() -> None:
 
 
 class AgentRun(Invocation):
-    integration = NAME
     last_step: AgentStep | None = None
 
     def begin(self) -> None:
@@ -54,7 +52,6 @@ class AgentRun(Invocation):
 class AgentStep(Watch):
     """One reply of the model, and the work that it asks for."""
 
-    integration = NAME
     step: Step | None = None
     _scope: Scope | None = None
 
@@ -124,7 +121,6 @@ def _retrying(original: Function, _: object, args: Args, kwargs: Kwargs) -> Any:
 class _Work(Watch):
     """Times a call. A subclass's `begin` calls `open`."""
 
-    integration = NAME
     _timed: Timed | None = None
 
     def open(self, call: ToolCall | None, step: AgentStep | None = None) -> None:

@@ -17,12 +17,11 @@ from .invocation import Invocation
 from .tool_calls import ToolHandling, ToolWork
 from .watch import stop_in
 
-NAME = "strands"
 _TOOLS = "strands.tools.executors._executor"
 
 
 def attach() -> None:
-    spans.adopt_chats("strands.telemetry.tracer", NAME)
+    spans.adopt_chats("strands.telemetry.tracer", "strands")
     runs = [Hook("strands.agent.agent", "Agent._run_loop", AgentRun.around_async_generator)]
     stops = [Hook("strands.hooks.registry", "HookRegistry.invoke_callbacks_async", _callbacks, ("event",))]
     tools = [
@@ -38,8 +37,6 @@ def attach_teams() -> None:
 
 
 class AgentRun(Invocation):
-    integration = NAME
-
     def begin(self) -> None:
         agent = self.instance
         self.conversation = id(agent)
@@ -76,8 +73,6 @@ def _swarm(original: Function, swarm: Any, args: Args, kwargs: Kwargs) -> AsyncI
 
 
 class Call(ToolHandling):
-    integration = NAME
-
     def begin(self) -> None:
         if self.kwargs.get("tracer") is not None:  # else the application is calling the tool itself
             use = self.argument(1, "tool_use")
@@ -91,8 +86,6 @@ class Call(ToolHandling):
 
 
 class Work(ToolWork):
-    integration = NAME
-
     def begin(self) -> None:
         context = self.argument(0, "ctx")
         self.open(context.tool_use["toolUseId"], _own_span(context.agent.tracer))

@@ -23,8 +23,6 @@ class ToolHandling(Watch):
 
     id: str | None = None
     error: str | None = None
-    is_paused = False
-    """Whether it waits for an approval, or was refused one. Then it is not counted."""
     _timed: Timed | None = None
     _call: ToolCall | None = None
 

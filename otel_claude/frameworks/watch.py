@@ -39,11 +39,20 @@ _LONGEST_CHAIN = 20
 class Watch:
     """Around one call of a framework's method. A subclass has `begin`, `see` and `end`; hooks take an `around_*`."""
 
-    integration = ""
+    not_errors: tuple[str, ...] = ()
+    """The exceptions with which the framework steers. `end` is not shown them."""
+    pause_errors: tuple[str, ...] = ()
+    """Those that set `is_paused`."""
+    is_paused = False
+    """Whether the work waits for an approval or an answer. A tool call that waits, or is refused, is not counted."""
     outer: Watch | None = None
 
     def __init__(self, instance: Any, args: Args, kwargs: Kwargs) -> None:
         self.instance, self.args, self.kwargs = instance, args, kwargs
+
+    @property
+    def integration(self) -> str:
+        return type(self).__module__.rpartition(".")[2]
 
     def begin(self) -> None:
         pass
@@ -105,7 +114,8 @@ class Watch:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         _innermost.set(self.outer)
         stop = _unwrapped_stop(error)
-        self._safely(self.end, stop or error)
+        self.is_paused = self.is_paused or is_a(error, *self.pause_errors)
+        self._safely(self.end, None if is_a(error, *self.not_errors) else stop or error)
         self.instance, self.args, self.kwargs = None, (), {}  # a task that was started inside may keep this for long
         if stop is not None and stop is not error:
             raise stop from None
@@ -119,6 +129,11 @@ class Watch:
             method(*args)
         except Exception as error:
             report_fault(f"The {self.integration} adapter's {method.__qualname__}", error)
+
+
+def is_a(error: BaseException | None, *names: str) -> bool:
+    """By its class's name, since the package that has that class may not be installed."""
+    return any(kind.__name__ in names for kind in type(error).__mro__)
 
 
 def stop_in(error: object) -> LimitExceeded | None:
