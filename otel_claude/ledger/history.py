@@ -88,7 +88,7 @@ def _zone_of(timezone: str | None, ends: Iterable[When | None], kept: Zones) -> 
     """The one that is asked for, or else that of a datetime, or else UTC."""
     if timezone is None:
         own = (end.tzinfo for end in ends if isinstance(end, datetime) and end.tzinfo)
-        return next((zone for zone in own if kept.has_days_of(zone)), UTC)
+        return next((zone for zone in own if str(zone) != "UTC" and kept.has_days_of(zone)), UTC)
     zone = zone_named("timezone", timezone)
     if not kept.has_days_of(zone):
         raise ValueError(

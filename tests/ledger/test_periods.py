@@ -85,6 +85,7 @@ def test_a_zone_that_has_the_days_of_a_kept_one_needs_no_naming():
     with time_machine.travel(at(2, 2, 20)):
         assert (usd(timezone="US/Pacific"), usd(timezone="Etc/UTC")) == (5, 12)
         assert usd(until=at(2, 1, zone=ZoneInfo("US/Pacific"))) == 7
+        assert [row["day"][5:] for row in spend(since=at(1, 1), until=at(2, 1, zone=LA), by="day")] == ["01-31"]
         with pytest.raises(ValueError, match="not in Europe/London"):  # it agrees with UTC only in winter
             spend(timezone="Europe/London")
 
