@@ -78,7 +78,7 @@ def budgets(
         if key or (budget, top, as_json) != (None, None, False):
             fail(f"only --store can come before `{command}`, or --config: see `budgets {command} --help`", 2)
         return
-    url, most, wanted = checked_url(store, config), top or (None if as_json else _TOP), _key(key)
+    url, most, wanted = checked_url(store, config), top or (None if as_json else _TOP), checked_budget_key(key or None)
     if is_missing(url):
         print_json([]) if as_json else print(escaped(no_ledger(url)))
         return
@@ -131,7 +131,7 @@ def set_limit(
         amounts = controls.checked_limits(usd, tokens)
     except ValueError as error:
         fail(f"--{error}", 2)
-    url, wanted = _url(context, store, config), _key(key)
+    url, wanted = _url(context, store, config), checked_budget_key(key or None)
     with opened(url) as ledger:
         windows = _current_windows(ledger, None)
         for unit in () if clear else amounts:
@@ -164,7 +164,7 @@ def reset(
 
     Calls in flight keep their holds, and are charged when they end.
     """
-    url, wanted = _url(context, store, config), _key(key)
+    url, wanted = _url(context, store, config), checked_budget_key(key or None)
     with opened(url) as ledger:
         windows = [window for window in _current_windows(ledger, budget) if unit in (None, window.unit)]
         stored = ledger.controls(None)
@@ -182,10 +182,6 @@ def reset(
     print_json([_as_json(row) for row in found]) if as_json else print(f"Reset: forgot {what}.")
 
 
-def _key(parts: list[str] | None) -> BudgetKey:
-    return checked_budget_key(parts or None)
-
-
 def _url(context: typer.Context, store: str | None, config: str | None) -> str:
     """The options may come before the subcommand or after it."""
     store_before, config_before = context.obj
@@ -194,17 +190,15 @@ def _url(context: typer.Context, store: str | None, config: str | None) -> str:
 
 def _check_shape(store: Store, window: Window, key: BudgetKey) -> None:
     """A limit for a key with the wrong number of parts would never apply."""
-    if (used := _fullest_keys(store, window)) and _parts(key) not in map(_parts, used):
+    used = _fullest_keys(store, window)
+    wanted, *lengths = (len(one) if isinstance(one, tuple) else 1 for one in (key, *used))
+    if used and wanted not in lengths:
         fail(f"budget {window.budget!r} has keys such as {used[0]!r}, so give --key once for each part", 2)
 
 
 def _fullest_keys(store: Store, window: Window) -> list[KeyText]:
     keys = (key_of(account.key) for account, _ in store.fullest(window.group, _KEYS_AS_HINTS))
     return [key for key in keys if key is not None]
-
-
-def _parts(key: object) -> int:
-    return len(key) if isinstance(key, tuple) else 1
 
 
 def _current_windows(store: Store, budget: str | None) -> list[Window]:

@@ -6,8 +6,7 @@ import gc
 import json
 import re
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from datetime import datetime
 from functools import cache
 from typing import Annotated
@@ -31,6 +30,7 @@ _AFTER_SEPARATOR = re.compile(r'(?<=;)(?=[\s"]*[=+\-@])')  # in much of Europe, 
 
 
 def spend(
+    context: typer.Context,
     store: StoreOption = None,
     config: ConfigOption = None,
     by: Annotated[
@@ -59,8 +59,10 @@ def spend(
         unix_time("since", since or "today")
         unix_time("until", until or "today")
     url = checked_url(store, config)
-    with opened(url) as ledger, bad_options(), _without_collections():
-        period = history.period(since, until, timezone, Zones.read(ledger))
+    gc.disable()  # the rows have no cycles, and searching them for some would take a third of the time
+    context.call_on_close(gc.enable)
+    with opened(url) as ledger, bad_options():
+        period = history.period(since, until, timezone, Zones().shared_with(ledger))
         rows = history.spend(ledger, period, names)
     if as_csv:
         _print_csv(names, rows[:top])
@@ -68,18 +70,6 @@ def spend(
         print("[" + ",\n ".join(map(json.dumps, rows[:top])) + "]")
     else:
         _show(f"{shown(url)}, {_described(period)}", names, rows, top or _TOP)
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """The rows have no cycles, and searching them for some would take a third of the time to read them."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _print_csv(names: Sequence[str], rows: Sequence[Row]) -> None:

@@ -184,8 +184,8 @@ class Accounts:
 
         @contained
         def write() -> None:
-            if claims:  # no hold has confirmed the limits, and a notice must go by the right ones
-                self.ledger.refresh_controls([name for claim in claims for name in limit_names(claim.account)])
+            # No hold has confirmed the limits, and a notice must go by the right ones.
+            self.ledger.refresh_controls([name for claim in claims for name in limit_names(claim.account)])
             self.ledger.write()
 
         return write
@@ -228,8 +228,7 @@ class Accounts:
         is_fixed = not callable(getattr(budget, UNITS[unit]))
         if not found and is_fixed and budget.per is None and len(days) == 1 and not self.ledger.down:
             found = [(keyless, Level())]
-        if found:
-            self.ledger.refresh_controls(list({name for account, _ in found for name in limit_names(account)}))
+        self.ledger.refresh_controls(list({name for account, _ in found for name in limit_names(account)}))
         balances = []
         for account, level in found:
             limit = self.ledger.controls.limit(account)

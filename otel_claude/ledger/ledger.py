@@ -225,7 +225,8 @@ class Ledger:
                 self._in_turn(self._catch_up, lambda: self.down)
 
     def refresh_controls(self, names: Sequence[str]) -> None:
-        self._if_up(lambda: self.controls.learn(self.store.controls(names), self.store))
+        if names:
+            self._if_up(lambda: self.controls.learn(self.store.controls(names), self.store))
 
     def read(self, account: Account) -> Level:
         self.recover()

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 
 from ..faults import contained, log
 from . import NOTICE_THREAD
@@ -43,7 +43,8 @@ class Notices:
         self._lowest = min((share for budget in budgets.values() for share in budget.warn_at), default=None)
         self._lines: LRUCache[tuple[Account, float], tuple[int, int]] = LRUCache(_MOST_REMEMBERED)
         """A limit, and the spending at which its notice is due. That saves asking the store after every call."""
-        self._quiet_until: LRUCache[tuple[str, str, str], float] = LRUCache(_MOST_REMEMBERED)
+        self._quiet: TTLCache[tuple[str, str, str], bool] = TTLCache(_MOST_REMEMBERED, HOUR, time.time)
+        """A busy key would earn a throttle's notices every minute."""
 
     def review(self, claim: Claim, level: Level) -> None:
         """After a charge. The limit may have been changed since its call was held."""
@@ -75,20 +76,12 @@ class Notices:
             before = 0
         return before + round(share * (limit - before))
 
-    def _is_repeat(self, mark: Mark) -> bool:
-        """A busy key would earn a throttle's notices every minute."""
-        window, now = Window.named(mark.account.group), time.time()
-        if window.end != window.start + MINUTE:
-            return False
-        which = window.budget, mark.account.key, mark.name
-        if now < self._quiet_until.get(which, 0):
-            return True
-        self._quiet_until[which] = now + HOUR
-        return False
-
     def send(self, mark: Mark) -> None:
-        if self._is_repeat(mark):
-            return
+        window = Window.named(mark.account.group)
+        if window.end == window.start + MINUTE:
+            if (which := (window.budget, mark.account.key, mark.name)) in self._quiet:
+                return
+            self._quiet[which] = True
         notice = _notice(mark, self._ledger.own_level(mark.account))
         log.warning("%s", notice.text)
         if self._callback is not None:  # on a thread of its own, since it may hang

@@ -50,10 +50,6 @@ class Zones:
                 self._zones.append(zone_named("timezone", name))
         self._latest = (0, 0, "")
 
-    @classmethod
-    def read(cls, store: Store) -> Zones:
-        return cls(store.controls([_CONTROL])[_CONTROL].split())
-
     def shared_with(self, store: Store) -> Zones:
         """Add these to the store's, and return them all."""
         while True:
