@@ -43,6 +43,7 @@ bench: .venv-peers/installed .venv-frameworks/installed .venv-proxy/installed
 	.venv-peers/bin/python -m benchmarks.top
 	.venv-peers/bin/python -m benchmarks.panels
 	.venv-peers/bin/python -m benchmarks.gateway $(CURDIR)/.venv-proxy/bin/litellm
+	.venv-peers/bin/python -m benchmarks.holds
 
 soak: $(VENV)/installed
 	SOAK_SECONDS=180 $(VENV)/bin/pytest -s --timeout 600 tests/engine/test_abuse.py
