@@ -40,6 +40,7 @@ def test_endless_streams_are_cut_within_the_cap(seen, name):
 
 @pytest.mark.parametrize("name", ["async converse", "async invoke_model", "async litellm"])
 def test_eight_plain_calls_with_huge_limits_go_at_once(seen, name):
+    FakeClaude().client().messages.create(model=MODEL, max_tokens=99, messages=user())  # with no history, five fit
     fake = FakeClaude(lambda request: eventually(lambda: fake.most_in_flight == 8) and "Done.")
     outcomes = at_once(name, fake, 8, stream=False, usd=2)
     assert [CLIENTS[name][0].text(reply) for reply in outcomes] == ["Done."] * 8
