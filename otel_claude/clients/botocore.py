@@ -77,7 +77,7 @@ def _begin(
     wire = recognise(server, unquote(url.path), request_dict["body"]) if url.path.endswith(ENDINGS) else None
     if wire is None:
         return None
-    endpoint = WireEndpoint(BEDROCK, context.get("client_region") or "", *server, wire)
+    endpoint = WireEndpoint(BEDROCK, context.get("client_region") or "", call=wire)
     turn = Turn.begin(lambda: endpoint, wire.body)
     if turn is not None:
         context[_CALL] = _Call(turn, wire, endpoint, request_dict)
@@ -150,19 +150,14 @@ class BotocoreSender(Sender):
                 message["content"] = [block for block in message["content"] if "reasoningContent" not in block]
         else:
             events = parsed.get("stream") or parsed["body"]
-            raw = events._raw_stream
+            tap = _AiohttpTap if self.delivery.is_async else _Urllib3Tap
+            watch = ReplyWatch(attempt, api.stream_reader(attempt.saw_tool_use))
+            events._raw_stream = tap(_Body(events._raw_stream), watch)
             if self._hides_thinking:
-                events._event_generator = self._filtered(events._event_generator, _NoThinking().passes)
-            events._raw_stream = self._tap(raw, ReplyWatch(attempt, api.stream_reader(attempt.saw_tool_use)))
+                events._event_generator = _without_thinking(events._event_generator, self.delivery.is_async)
             if attempt.hold is not None:
                 note_stream(attempt.hold)
         return response
-
-    def _tap(self, raw: Any, watch: ReplyWatch) -> object:
-        return _Urllib3Tap(_Body(raw), watch)
-
-    def _filtered(self, events: Any, passes: Function) -> object:
-        return filter(passes, events)
 
 
 class AiobotocoreSender(BotocoreSender):
@@ -177,21 +172,19 @@ class AiobotocoreSender(BotocoreSender):
                 parsed["body"] = type(body)(_refilled(http.raw, content), len(content))
         return response
 
-    def _tap(self, raw: Any, watch: ReplyWatch) -> object:
-        return _AiohttpTap(_Body(raw), watch)
 
-    def _filtered(self, events: Any, passes: Function) -> object:
-        return (event async for event in events if passes(event))
+def _without_thinking(events: Any, is_async: bool) -> object:
+    thinking = set()  # the indexes of such blocks
 
-
-class _NoThinking(set[object]):
-    """The indexes of a stream's thinking blocks."""
-
-    def passes(self, event: Any) -> bool:
+    def passes(event: Any) -> bool:
         payload = decode(event.payload)
         if "reasoningContent" in as_dict(payload.get("delta")):
-            self.add(payload.get("contentBlockIndex", 0))
-        return payload.get("contentBlockIndex") not in self
+            thinking.add(payload.get("contentBlockIndex", 0))
+        return payload.get("contentBlockIndex") not in thinking
+
+    if is_async:
+        return (event async for event in events if passes(event))
+    return filter(passes, events)
 
 
 def _refilled(raw: Any, content: bytes) -> Any:

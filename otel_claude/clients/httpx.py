@@ -117,7 +117,7 @@ def _begin(original: Function, client: Any, request: Any, kwargs: Kwargs, is_asy
     if call is None:
         return None
     headers = dict(request.headers.items())
-    if (turn := Turn.begin(partial(HttpxEndpoint.of, call, request.url, headers), call.body)) is None:
+    if (turn := Turn.begin(partial(_endpoint, call, request.url, headers), call.body)) is None:
         return None
     is_whole = not (call.is_stream or kwargs.get("stream"))
     delivery = Delivery(
@@ -154,7 +154,7 @@ def _charge(request: Any, place: Origin | None, at: int, is_async: bool, respons
     call = recognise(_server(request.url), request.url.path, request.content, is_claudes=True)
     if call is None:
         return
-    endpoint = partial(HttpxEndpoint.of, call, request.url, dict(request.headers.items()))
+    endpoint = partial(_endpoint, call, request.url, dict(request.headers.items()))
     if (turn := Turn.begin(endpoint, call.body, origin=place, at=at)) is not None:
         delivery = Delivery(is_async=is_async, is_stream=call.is_stream, can_change=False)
         with turn:
@@ -165,13 +165,11 @@ def _server(url: Any) -> tuple[str, int]:
     return url.host, url.port or (80 if url.scheme == "http" else 443)
 
 
-class HttpxEndpoint(WireEndpoint):
-    @classmethod
-    def of(cls, call: WireCall, url: Any, headers: dict[str, str]) -> HttpxEndpoint:
-        endpoint = cls(*platform_of(call, url.host, url.path), *_server(url), call)
-        if key := next(filter(None, map(headers.get, _KEYS)), None):
-            endpoint.sign_in(key)
-        return endpoint
+def _endpoint(call: WireCall, url: Any, headers: dict[str, str]) -> WireEndpoint:
+    endpoint = WireEndpoint(*platform_of(call, url.host, url.path), call=call)
+    if key := next(filter(None, map(headers.get, _KEYS)), None):
+        endpoint.sign_in(key)
+    return endpoint
 
 
 class HttpxSender(Sender):

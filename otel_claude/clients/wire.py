@@ -52,6 +52,7 @@ _NO_USAGE = (
 
 
 class WireCall(Struct, frozen=True):
+    server: Server
     api: apis.Api
     sent: Json
     """The body in its own format; empty if it could not be parsed."""
@@ -128,7 +129,7 @@ def recognise(server: Server, path: str, content: object, is_claudes: bool = Fal
         log_once(_NO_USAGE, logging.WARNING, _NO_USAGE)
     reasoning = as_dict(sent.get("reasoning"))
     effort = reasoning.get("effort") or reasoning.get("enabled") or (is_openrouter and sent.get("reasoning_effort"))
-    return WireCall(api, sent, body, is_stream, is_routed, bool(by_budget and effort and effort != "none"))
+    return WireCall(server, api, sent, body, is_stream, is_routed, bool(by_budget and effort and effort != "none"))
 
 
 def _is_a_request(api: apis.Api, sent: Json, content: bytes | bytearray) -> bool:
@@ -193,21 +194,19 @@ def _by_its_size(content: bytes | bytearray) -> Json:
     return body
 
 
-class WireEndpoint(Endpoint):
-    host: str = ""
-    port: int = 0
-    call: WireCall | None = None
+class WireEndpoint(Endpoint, kw_only=True):
+    call: WireCall
     credential: int | None = None
     is_subscription: bool = False
 
     def server(self) -> tuple[str, int]:
-        return self.host, self.port
+        return self.call.server
 
     def account(self) -> Hashable:
-        return None if self.credential is None else (self.host, self.port, self.region, self.credential)
+        return None if self.credential is None else (*self.call.server, self.region, self.credential)
 
     def is_routed(self) -> bool:
-        return self.call is not None and self.call.is_routed
+        return self.call.is_routed
 
     def sign_in(self, key: str) -> None:
         """`key` is an API key or an Authorization header, of which only a hash is kept."""
@@ -218,7 +217,7 @@ class WireEndpoint(Endpoint):
         return SUBSCRIPTION if self.is_subscription else Endpoint.billed_by(self)
 
     def stopped(self, error: LimitExceeded) -> None:
-        error.messages = list(self.call.messages) if self.call else []
+        error.messages = list(self.call.messages)
 
 
 def platform_of(call: WireCall, host: str, path: str) -> tuple[str, str]:
