@@ -39,11 +39,16 @@ def attach() -> None:
         Hook("smolagents.remote_executors", "RemotePythonExecutor.__call__", Code.around_call, ("code_action",)),
         Hook("smolagents.tools", "Tool.__call__", CallInCode.around_call),
     ]
-    hooks.apply(runs, [Hook("smolagents.utils", "Retrying.__call__", _retrying, ("fn",))])
+    stops = [
+        Hook("smolagents.utils", "Retrying.__call__", _retrying, ("fn",)),
+        Hook(_AGENTS, "MultiStepAgent.provide_final_answer", _last_answer),
+    ]
+    hooks.apply(runs, stops)
 
 
 class AgentRun(Invocation):
     last_step: AgentStep | None = None
+    stop: LimitExceeded | None = None
 
     def begin(self) -> None:
         self.open(self.instance.name, type(self.instance).__name__)
@@ -114,8 +119,21 @@ def _retrying(original: Function, _: object, args: Args, kwargs: Kwargs) -> Any:
 
     result = original(attempt, *args[1:], **kwargs) if args else original(**kwargs)
     if isinstance(result, LimitExceeded):
+        if (run := AgentRun.current()) is not None:
+            run.stop = result
         raise result from None
     return result
+
+
+def _last_answer(original: Function, _: object, args: Args, kwargs: Kwargs) -> Any:
+    """After `max_steps` it asks for an answer, and would give the text of a stop as that answer."""
+    if (run := AgentRun.current()) is None:
+        return original(*args, **kwargs)
+    run.stop = None  # a tool's own call may have been stopped earlier
+    answer = original(*args, **kwargs)
+    if run.stop is not None:
+        raise run.stop
+    return answer
 
 
 class _Work(Watch):

@@ -4,6 +4,7 @@ import itertools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -146,10 +147,25 @@ def test_tools_that_raise_give_no_fresh_cap(kind, agent_of, seen, serve):
 def test_a_stop_is_not_taken_for_a_rate_limit(agent_of, seen, serve, monkeypatch):
     agent = agent_of("CodeAgent", serve("Hello.")[1])
     seen.instrument(limits=Limits(context_tokens=429))
-    monkeypatch.setattr("smolagents.utils.time.sleep", lambda _: pytest.fail("it waits to retry"))
+    clock = SimpleNamespace(time=time.time, sleep=lambda _: pytest.fail("it waits to retry"))
+    monkeypatch.setattr("smolagents.utils.time", clock)  # our own threads sleep too
 
     with pytest.raises(LimitExceeded):
         agent.run("Go")
+
+
+def test_a_stop_after_max_steps_is_not_taken_for_the_answer(agent_of, seen, serve):
+    api, url = serve(lambda request: Call("lookup", {"n": 1}) if request.tools else "So far.")
+    assert agent_of("ToolCallingAgent", url, max_steps=2).run("Go") == "So far."
+
+    def pausing(*_, **__):
+        otel_claude.pause()
+
+    seen.instrument(store="memory://")
+    with pytest.raises(LimitExceeded) as raised:
+        agent_of("ToolCallingAgent", url, max_steps=1, step_callbacks=[pausing]).run("Go")
+
+    assert (raised.value.reason, api.request_count) == ("paused", 4)
 
 
 def test_wrap_up_ends_with_an_answer(agent_of, seen, serve):
