@@ -354,7 +354,7 @@ class ReplyWatch(BodyWatch):
             left = 0
         if left > 0:
             self._rewrite_hold()
-            self._review_size = self._size + int(min(_LEAD * 2, max(_FEWEST_SET_ASIDE, left / 16)))
+            self._review_size = self._size + int(min(_MOST_SET_ASIDE, max(_FEWEST_SET_ASIDE, left / 16)))
         unseen = self._progress.unseen_seconds
         if unseen > _REAL_WAIT and unseen * self._writer.tokens_a_second > left * _MOST_GUESSED:
             # The reply may have ended long ago, or come much faster than we guess. So what has piled up is read first.

@@ -218,7 +218,7 @@ class EventReader(BodyReader):
             if block in _PLAIN_DELTAS:
                 kind, key, find_all = _PLAIN_DELTAS[block]
                 found = find_all(raw)
-                if len(found) == raw.count(b"\ndata:") and (text := loads(b'"%b"' % b"".join(found))):
+                if len(found) == count and (text := loads(b'"%b"' % b"".join(found))):
                     self._add_delta(index, {"type": kind, key: text})
                     return
         for event in _parse(raw):
