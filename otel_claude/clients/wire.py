@@ -205,7 +205,8 @@ class WireEndpoint(Endpoint, kw_only=True):
     def account(self) -> Hashable:
         return None if self.credential is None else (*self.call.server, self.region, self.credential)
 
-    def is_routed(self) -> bool:
+    @property
+    def is_routed(self) -> bool:  # type: ignore[override]
         return self.call.is_routed
 
     def sign_in(self, key: str) -> None:

@@ -24,7 +24,7 @@ from opentelemetry import context, trace
 
 from .. import forks
 from ..engine.inputs import Origin, Step
-from ..faults import contained
+from ..faults import contained, report_fault
 from ..ledger.holds import Hold, open_holds
 from ..runs.state import Caller, RunState, ToolCall
 from ..runs.tracker import tracker
@@ -223,16 +223,18 @@ def current_span() -> object:
     return trace.get_current_span()
 
 
-@contained
 def attach_span(span: Any) -> object:
     """Returns the token for `detach_span`."""
-    return context.attach(trace.set_span_in_context(span or trace.INVALID_SPAN))
+    try:
+        return context.attach(trace.set_span_in_context(span or trace.INVALID_SPAN))
+    except Exception as error:
+        report_fault("Making a span current", error)
+        return None
 
 
-@contained
 def detach_span(token: Any) -> None:
     if token is not None:
-        context.detach(token)
+        context.detach(token)  # which logs its own faults
 
 
 # Python uses the IDs of threads and tasks again, so they get numbers of ours.

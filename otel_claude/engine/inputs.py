@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec import Struct
 
@@ -50,6 +50,8 @@ class Endpoint(Struct):
 
     provider: str = ANTHROPIC
     region: str = ""
+    is_routed: ClassVar[bool] = False
+    """Whether the request's model name may stand for another vendor's model, so that the reply decides."""
 
     def server(self) -> tuple[str, int]:
         return "", 0
@@ -64,10 +66,6 @@ class Endpoint(Struct):
             return self.provider
         host = self.server()[0]
         return ANTHROPIC if host in ANTHROPICS_HOSTS else host
-
-    def is_routed(self) -> bool:
-        """Whether the request's model name may stand for another vendor's model, so that the reply decides."""
-        return False
 
     def content_limit(self) -> int:
         """Bytes of content that a tool span may carry."""

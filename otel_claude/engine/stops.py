@@ -31,7 +31,7 @@ _SENT_BEFORE = " This task or thread has sent this very request before. A run() 
 def check_limits(turn: Turn, request: Request) -> None:
     """Raise `LimitExceeded`, or mark the turn as the loop's last, or let it pass."""
     loop, run, lineage, limits = turn.loop, turn.run, turn.lineage, turn.limits
-    if not run.turns and limits.has_cap:
+    if run.has_tools and not (run.turns or run.is_block):
         run.first_request = _digest_of(turn)
     if index.refused:
         _refuse_again(turn, request)

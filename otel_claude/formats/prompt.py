@@ -170,7 +170,7 @@ def _digest_of_source(block: Any) -> int:
 
 _IMAGE, _PDF_PAGE = (1600, 4800), (2300, 4600)
 """Likely and cautious tokens."""
-_ROLE_BYTES = 8
+_ROLE_BYTES, _TEXT_BYTES = 8, len('{"type":"text","text":""}')
 _SOURCES = {"user": USER, "assistant": ASSISTANT, "system": SYSTEM}
 _CALLS = ("tool_use", *SERVER_CALLS)
 _HOLDS_MORE = re.compile(rb'"type":"(?:image|document|tool_reference)"')  # quotes in strings are escaped: keys only
@@ -241,6 +241,9 @@ _position, _size, _margin = attrgetter("position"), attrgetter("size"), attrgett
 
 def read_transcript(messages: list[Any], earlier: Transcript, deferred: Mapping[str, int]) -> Transcript:
     """`earlier` only saves time: the result is the same with any other."""
+    question = messages[0] if len(messages) == 1 else None
+    if type(question) is dict and question.get("role") == "user" and type(question.get("content")) is str:
+        return _lone_question(question["content"])
     # A lone message is seldom followed by more, and may be large.
     digests = tuple(map(hash, encode_each(messages))) if len(messages) > 1 else ()
     unchanged = kept = 0
@@ -281,9 +284,16 @@ def read_transcript(messages: list[Any], earlier: Transcript, deferred: Mapping[
     return Transcript(*writer.fields(), digests, deferred, replies + tuple(new_replies), marks + tuple(new_marks))
 
 
+def _lone_question(text: str) -> Transcript:
+    """The commonest request needs no encoding, which would only add a byte for each character that is escaped."""
+    size = len(text.encode(errors="replace")) + _TEXT_BYTES + _ROLE_BYTES
+    digest = hash((USER, text))
+    return Transcript((Block(USER, 0, digest, hash((0, digest)), size),), (), size)
+
+
 def mark(text: str) -> int:
     """Of how a reply begins, since programs trim the replies that they keep, and join their blocks in many ways."""
-    return hash("".join(text[:_MARKED_LENGTH].split())[:48])
+    return hash(text[:_MARKED_LENGTH].strip().replace(" ", "").replace("\n", "").replace("\r", "")[:48])
 
 
 def size_of(blocks: Sequence[Block]) -> int:

@@ -67,7 +67,6 @@ class Reply(Struct, frozen=True):
     error: str | None
     cache_miss_reason: str = ""
     """The API's own diagnosis, where the request asked for one."""
-    text_size: int = 0
     thinking_size: int = 0
     text: str = ""
     stated_usd: float = 0
@@ -116,15 +115,15 @@ def error_type(error: object) -> str:
 
 
 def _reply(message: schema.Message, source: Json | bytes, complete: bool, error: str | None) -> Reply:
-    uses, server_results, kind, text_size, thinking_size = [], [], "", 0, 0
-    texts = []
+    uses, server_results, texts, kind, thinking_size = [], [], [], "", 0
     for block in message.content:
         kind = block.type
         if kind == "tool_use" or kind in SERVER_CALLS:
             uses.append(ToolUse(block.id, block.name, block.input or {}, kind != "tool_use"))
-        elif kind in ("text", "thinking"):
+        elif kind == "text":
             texts.append(block.text)
-            text_size, thinking_size = text_size + utf8_size(block.text), thinking_size + utf8_size(block.thinking)
+        elif kind == "thinking":
+            thinking_size += utf8_size(block.thinking)
         elif kind.endswith("_tool_result"):
             server_results.append(ServerResult(block.tool_use_id, _server_call_failed(block)))
     usage = message.usage
@@ -168,7 +167,6 @@ def _reply(message: schema.Message, source: Json | bytes, complete: bool, error:
         (complete and (has_counts or usages[-1] is not last)) or is_rejected or _ran_no_model(message, last),
         error,
         as_text(as_dict(miss).get("type")) if miss else "",
-        text_size,
         thinking_size,
         "".join(texts),
         stated_usd,

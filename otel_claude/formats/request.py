@@ -65,7 +65,7 @@ def read_request(body: Json) -> Request:
     model, stated, messages = get("model"), get("max_tokens"), get("messages")
     max_tokens = stated if isinstance(stated, int) and stated >= 0 else _WHEN_UNSTATED
     model, messages = model if isinstance(model, str) else "", messages if isinstance(messages, list) else []
-    has_server_tools = "tools" in body and any(map(_runs_on_server, as_list(body["tools"])))
+    has_server_tools = "tools" in body and _has_server_tools(as_list(body["tools"]))
     if _SELDOM_SET.isdisjoint(body) and not has_server_tools:
         return Request(model, max_tokens, min(max_tokens, SMALLEST_REPLY), messages)
     choice, thread, fast = as_dict(get("tool_choice")), get("thread"), get("speed") == "fast"
@@ -95,10 +95,13 @@ def unread_request(body: Json) -> Request:
     return Request(as_text(body.get("model")), most, most, as_list(body.get("messages")), is_repeatable=False)
 
 
-def _runs_on_server(tool: object) -> bool:
-    """True also for a kind of tool that we do not know."""
-    kind = tool.get("type") if isinstance(tool, dict) else None
-    return kind is not None and not as_text(kind).startswith(_RUN_BY_CLIENT)
+def _has_server_tools(tools: list[Any]) -> bool:
+    """A kind of tool that we do not know counts as one."""
+    for tool in tools:
+        kind = tool.get("type") if isinstance(tool, dict) else None
+        if kind is not None and not as_text(kind).startswith(_RUN_BY_CLIENT):
+            return True
+    return False
 
 
 def _advisor(tools: list[Any]) -> Advisor | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import ParamSpec
+from typing import TypeVarTuple
 
 from opentelemetry.metrics import get_meter_provider
 from opentelemetry.trace import get_tracer_provider
@@ -19,7 +19,7 @@ from .metrics import Metrics
 from .record import Record
 from .spans import Spans
 
-P = ParamSpec("P")
+Args = TypeVarTuple("Args")
 
 
 class Observers:
@@ -57,14 +57,14 @@ class Observers:
             housekeeping.finish_at_exit()
 
 
-def _each(*methods: Callable[P, None] | None) -> Callable[P, None]:
+def _each(*methods: Callable[[*Args], None] | None) -> Callable[[*Args], None]:
     """A fault in one of them is logged once, and reaches neither the others nor the engine."""
     present = [method for method in methods if method is not None]
 
-    def call(*args: P.args, **kwargs: P.kwargs) -> None:
+    def call(*args: *Args) -> None:
         for method in present:
             try:
-                method(*args, **kwargs)
+                method(*args)
             except Exception as error:
                 report_fault(method.__qualname__, error)
 

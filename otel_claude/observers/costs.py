@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from .. import forks
 from ..engine.reports import NO_NAMES, AttemptReport, ChargeReport, Names, ObservedRun
-from ..formats.encoding import as_dict, as_text, encode
+from ..formats.encoding import as_dict, as_text, encode, utf8_size
 from ..formats.prompt import (
     ASSISTANT,
     FEWEST_PLAUSIBLE_BYTES,
@@ -262,7 +262,7 @@ def _split_reply(reply: Reply, tokens: int) -> dict[str, float]:
         sizes[tool_source(use.name)] += len(encode(use.input)) + len(use.name) + _BYTES_AROUND_A_CALL
     calls = sum(sizes.values())
     shown = tokens - min(tokens, reply.reasoning)
-    prose = reply.text_size + (0 if reply.reasoning else reply.thinking_size)
+    prose = utf8_size(reply.text) + (0 if reply.reasoning else reply.thinking_size)
     rate = min(shown / (calls + prose), 1 / FEWEST_PLAUSIBLE_BYTES)  # the rest is thinking that is hidden
     return {source: size * rate for source, size in sizes.items()} | {ASSISTANT: max(0, tokens - calls * rate)}
 

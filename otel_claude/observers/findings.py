@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
-from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -103,7 +103,7 @@ class Findings:
 
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
-        self._senders: LRUCache[Hashable, _Sender] = LRUCache(_MOST_SENDERS)
+        self._sender = lru_cache(_MOST_SENDERS)(lambda key: _Sender())
 
     def in_attempt(self, attempt: AttemptReport) -> None:
         reply = attempt.reply
@@ -176,11 +176,8 @@ class Findings:
             return 0
         key = (id(run), run.started_at) if run.is_block else attempt.caller  # the table must not keep a run alive
         request = hash((attempt.model, prompt.head.fingerprint, prompt.transcript.digest))
+        sender = self._sender(key)
         with _lock:
-            try:
-                sender = self._senders[key]
-            except KeyError:
-                sender = self._senders[key] = _Sender()
             if sender.request != request:
                 sender.request, sender.times = request, 0
             sender.times += 1

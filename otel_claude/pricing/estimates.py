@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import string
+from functools import lru_cache
 
-from cachetools import FIFOCache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .. import forks
 from ..formats.prompt import NO_CACHE, Prompt
 from ..formats.reply import Reply, Usage
 from .prefixes import Cached
@@ -23,8 +22,6 @@ _WEIGHT_OF_LATEST = 0.7
 _FEWEST_TO_LEARN_FROM, _SHORTEST_TO_TIME = 100, 0.2
 _LOWEST_FACTOR, _HIGHEST_FACTOR = 0.25, 3
 _DENSE = (string.digits + string.punctuation).encode() + bytes(range(0xE0, 0x100))
-
-_lock = forks.leaf_lock()
 
 
 def text_tokens(text: bytes) -> float:
@@ -76,29 +73,33 @@ class Progress(Struct, gc=False):
         return round(writer.tokens(self.answer) + thinking + unseen)
 
 
+class _Learned(Struct, gc=False):
+    longest: int | None = None
+    """Of an agent: its longest recent reply. That fades with each shorter one."""
+    writer: Writer = Writer()
+    """Of a model."""
+
+
 class Estimator:
-    """Learns from the replies that the API has counted."""
+    """Learns from the replies that the API has counted. A lesson that two threads write at once may be lost."""
 
     def __init__(self) -> None:
-        self._longest: FIFOCache[str | None, int] = FIFOCache(_MOST_NAMES)
-        """For each agent, its longest recent reply. That fades with each shorter one."""
-        self._writers: FIFOCache[str, Writer] = FIFOCache(_MOST_NAMES)
+        self._agents = lru_cache(_MOST_NAMES)(lambda agent: _Learned())
+        self._models = lru_cache(_MOST_NAMES)(lambda model: _Learned())
 
     def note_length(self, agent: str | None, tokens: int) -> None:
-        with _lock:
-            self._longest[agent] = max(tokens, int(self._longest.get(agent, 0) * _FADING))
+        learned = self._agents(agent)
+        learned.longest = max(tokens, int((learned.longest or 0) * _FADING))
 
     def longest(self, agent: str | None) -> int | None:
-        with _lock:
-            return self._longest.get(agent)
+        return self._agents(agent).longest
 
     def unseen_rest(self, agent: str | None) -> int:
         """What is charged for the rest of a reply that is billed to its end, out of our sight."""
         return max(SHORTEST_GUESS, 2 * (self.longest(agent) or 0))
 
     def writer(self, model: str) -> Writer:
-        with _lock:
-            return self._writers.get(model) or Writer()
+        return self._models(model).writer
 
     def note_stream(self, model: str, reply: Reply, seen: Progress, seconds: float | None) -> None:
         """`seconds` is how long the reply took, if its reader kept up."""
@@ -114,8 +115,7 @@ class Estimator:
         if thinking is not None and seen.answer >= _FEWEST_TO_LEARN_FROM:
             factor = min(_HIGHEST_FACTOR, max(_LOWEST_FACTOR, (output - thinking) / seen.answer))
             writer = replace(writer, factor=_blend(writer.factor, factor))
-        with _lock:
-            self._writers[model] = writer
+        self._models(model).writer = writer
 
 
 def _blend(known: float | None, latest: float) -> float:

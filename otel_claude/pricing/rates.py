@@ -141,7 +141,7 @@ class PriceList:
         rates = self.rates(served, request.model, fast, endpoint)
         if not served or (served == request.model and rates.assumed):
             return self.dearest(request.model, fast, endpoint)
-        is_routed = endpoint.is_routed()
+        is_routed = endpoint.is_routed
         if is_routed and not self.is_metered(served):
             return NO_RATES
         if (is_routed or rates.is_alias) and not request.fallbacks:
@@ -158,7 +158,7 @@ class PriceList:
             return own
         served = self._served_as(endpoint.server(), name, or_last=own.assumed)
         models = [self.rates(model, name, fast, endpoint) for model in served]
-        if not (models and (own.assumed or endpoint.is_routed())):
+        if not (models and (own.assumed or endpoint.is_routed)):
             models.append(own)
         return _dearest(models)
 

@@ -64,11 +64,9 @@ class Series:
 
 
 class Total(Series):
-    value: float = 0
+    """Most points are for one of these, so the meter adds to it without a call."""
 
-    def add(self, value: float, span: Span | None) -> None:
-        with _lock:
-            self.value += value
+    value: float = 0
 
     def point(self, labels: Labels) -> Point | None:
         return Point(labels, self.value)
@@ -154,7 +152,11 @@ class Meter:
         for metric, value, labels in points:
             try:
                 series = self._bound[metric].get(labels) or self._bind(metric, labels)
-                series.add(value, span)
+                if type(series) is Total:
+                    with _lock:
+                        series.value += value
+                else:
+                    series.add(value, span)
             except Exception as error:
                 report_fault("Recording a metric", error)
 

@@ -228,7 +228,7 @@ def test_a_responses_stream_reads_the_same_whichever_events_a_relay_leaves_out(b
         feed(reader, b"data: %b\n\n" % json.dumps(event).encode())
     reply = reader.reply()
     assert [(use.id, use.name, use.input) for use in reply.uses] == [("a", "search", {"q": 1})]
-    assert (reader.ended, reply.measured, reply.model, reply.text_size) == (True, True, MODEL, 3)
+    assert (reader.ended, reply.measured, reply.model, len(reply.text)) == (True, True, MODEL, 3)
 
 
 def test_the_calls_of_a_chat_stream_may_interleave_or_share_a_number():

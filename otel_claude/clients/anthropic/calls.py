@@ -218,9 +218,8 @@ def _sender(turn: SdkTurn, original: partial[Any], client: Any, options: Any, is
     elif headers.get("X-Stainless-Raw-Response") != "stream":
         # With an idempotency key of the user's, the server would answer a repeat with the first reply, or reject it.
         names = map(str.lower, (*headers, *getattr(client, "_custom_headers", ())))
-        can_repeat = (
-            "idempotency-key" not in names and str(options.idempotency_key or "stainless-")[:10] == "stainless-"
-        )
+        is_sdks_key = not options.idempotency_key or str(options.idempotency_key).startswith("stainless-")
+        can_repeat = is_sdks_key and "idempotency-key" not in names
     timeout = options.timeout if isinstance(options.timeout, int | float) or options.timeout else client.timeout
     seconds = getattr(timeout, "read", timeout)
     delivery = Delivery(
