@@ -158,6 +158,23 @@ def test_one_that_a_script_starts_is_refused_if_its_settings_would_lead_it_round
     assert "settings.json sets ANTHROPIC_BASE_URL" in done.stdout
 
 
+def test_one_that_its_bash_tool_starts_is_counted_though_its_settings_have_an_address(cli, claude, shell):
+    def script(request):
+        if "INNER" in json.dumps(request.messages[0]) or rounds_in(request):
+            return "Done."
+        return Call("Bash", {"command": f"echo $OWN; {cli} -p INNER"})
+
+    relay = shell.serve(script, variable=None)
+    write_settings(shell.home / ".claude/settings.json", env={"ANTHROPIC_BASE_URL": relay.url})
+    (shell.home / "own.sh").write_text("export OWN=kept\n")
+    shell.env["CLAUDE_ENV_FILE"] = str(shell.home / "own.sh")
+
+    claude()
+
+    assert "kept\\nDone." in json.dumps(relay.requests[-1].results)
+    assert (relay.request_count, shell.recorded()["usd"]) == (3, pytest.approx(relay.usd))
+
+
 def test_it_does_not_start_under_a_cap_that_it_would_pass(claude, shell):
     shell.env["ANTHROPIC_UNIX_SOCKET"] = str(shell.home / "socket")
 

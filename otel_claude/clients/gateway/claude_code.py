@@ -20,7 +20,7 @@ from ...engine import pauses, tools
 from ...faults import contained
 from ...formats.encoding import Json, as_dict, as_list, as_text
 from ...runs.state import ToolCall
-from . import HOST, Gateway
+from . import HOST, Gateway, is_capped
 from .upstreams import (
     ANTHROPIC_API,
     CLOUDS,
@@ -80,6 +80,8 @@ def route_claude_code(gateway: Gateway, command: Sequence[str], env: Env, folder
     gateway.upstreams = upstreams_of(env)
     variables = addresses(gateway.upstreams, gateway.open())
     _check(gateway, env, files, variables, can_override=True)
+    if any(upstream.api.variable in file.env for upstream in gateway.upstreams.values() for file in files):
+        variables |= _for_nested(env)
     variables |= without_proxy(env, HOST) | _restored(gateway, env)
     if not any(_clashes(file, variables) for file in files):
         return Launch(list(command), variables)
@@ -153,6 +155,14 @@ def _restored(gateway: Gateway, env: Env) -> dict[str, str]:
     ):
         return {}
     return {name: value for name, value in _AS_WHEN_DIRECT.items() if name not in env}
+
+
+def _for_nested(env: Env) -> dict[str, str]:
+    """A Claude Code that this one starts gets no `--settings` of ours, and would read the files' address again."""
+    script, users = str(Path(__file__).with_name("nested.sh")), env.get("CLAUDE_ENV_FILE", "")
+    if users == script or not is_capped():
+        return {}
+    return {"CLAUDE_ENV_FILE": script, "_OTEL_CLAUDE_ENV_FILE": users}
 
 
 def _with_settings(gateway: Gateway, command: Sequence[str], folder: Path, variables: dict[str, str]) -> list[str]:
