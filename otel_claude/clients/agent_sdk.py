@@ -7,7 +7,6 @@ which query they belong to, how long each tool ran, and the place at which to ra
 from __future__ import annotations
 
 import dataclasses
-import logging
 import os
 import threading
 import time
@@ -34,7 +33,7 @@ from ..engine import conversations, tools
 from ..engine.inputs import ANTHROPIC, BEDROCK, Delivery, Endpoint
 from ..engine.rounds import TOOL_ERROR
 from ..engine.setup import installed
-from ..faults import contained, log_once
+from ..faults import contained
 from ..formats.encoding import Json, as_count, as_dict, as_text
 from ..formats.reply import read_reply
 from ..hooks import Args, Function, Hook, Kwargs, Unfit
@@ -50,10 +49,6 @@ _OURS = "_otel_claude"
 _SECONDS_TO_CHARGE = 5
 _STOPPED = "otel-claude has stopped this query."
 """The CLI keeps it in its transcript, so it has no amounts."""
-_UNROUTED = (
-    "The Agent SDK's requests cannot be led through otel-claude, as %s. No cap can stop a query: each is only charged"
-    " when it ends."
-)
 _COUNTS = {
     "inputTokens": "input_tokens",
     "outputTokens": "output_tokens",
@@ -73,6 +68,7 @@ def attach() -> None:
         [
             Hook(_TRANSPORT, "SubprocessCLITransport._build_command", _build_command),
             Hook(_QUERY, "Query.__init__", _connected, ("transport",), ("hooks",)),
+            Hook(_QUERY, "Query.initialize", _initialize),
             Hook(_QUERY, "Query.receive_frame", _receive_frame),
             Hook(_QUERY, "Query._handle_sdk_mcp_request", _mcp_request, ("server_name", "message")),
             Hook(_QUERY, "Query.close", _close),
@@ -117,8 +113,8 @@ class Session(Gateway):
 
     def __init__(self) -> None:
         super().__init__()
-        self.obstacle = "it has a transport of its own"
-        """Why, should its requests not come."""
+        self.obstacle: str | None = "it has a transport of its own"
+        """Why its requests do not come through the gateway."""
         self._lock = threading.RLock()
         self._site = _here()
         self._query: Query | None = None
@@ -139,14 +135,15 @@ class Session(Gateway):
             self.obstacle = str(error)
             self.close()
             return command
-        self.obstacle = "something has given the CLI another address"
+        self.obstacle = None
         transport._options = dataclasses.replace(options, env=options.env | launch.variables)
         transport._max_buffer_size *= 2  # a hook's frame has a tool's input as well as its result
         return launch.command
 
-    def warn_if_capped(self) -> None:
-        if is_capped():
-            log_once((_UNROUTED, self.obstacle), logging.WARNING, _UNROUTED, self.obstacle)
+    def refuse_if_capped(self) -> None:
+        """A CLI that has no gateway would spend freely."""
+        if self.obstacle is not None and is_capped():
+            raise LimitExceeded(f"Stopped: this query cannot be capped, as {self.obstacle}.", reason="unmetered")
 
     def expect_prompt(self) -> None:
         """Called where the program makes it."""
@@ -287,9 +284,13 @@ class Session(Gateway):
             if latest is None:
                 counts, self._charged[model] = counts - self._charged[model], counts
             if counts.total():
-                context = self._current().context.copy()
-                context.run(self.warn_if_capped)
-                context.run(_charge, model, counts)
+                self.obstacle = self.obstacle or "something has given the CLI another address"
+                query = self._current()
+                query.context.copy().run(_charge, model, counts)
+                try:
+                    query.context.copy().run(self.refuse_if_capped)
+                except LimitExceeded as stop:
+                    query.stop = stop
 
     @contained
     def end(self) -> Future[None]:
@@ -368,7 +369,9 @@ def _build_command(original: Function, transport: Any, args: Args, kwargs: Kwarg
     command = original(*args, **kwargs)
     with _failing_closed():
         setattr(transport, _OURS, session := Session())
-        return session.route(command, transport)
+        command = session.route(command, transport)
+    if (routed := getattr(transport, _OURS, None)) is not None:
+        routed.refuse_if_capped()  # before it starts, since on Bedrock it tries its models at once
     return command
 
 
@@ -382,10 +385,15 @@ def _connected(original: Function, query: Any, args: Args, kwargs: Kwargs) -> No
             query.hooks = query.hooks | {
                 event: [*query.hooks.get(event, ()), {"hooks": [ours[event]]}] for event in ours
             }
-        else:
-            session.warn_if_capped()
         query.transport = _WatchedTransport(query.transport, session)
         setattr(query, _OURS, session)
+
+
+async def _initialize(original: Function, query: Any, args: Args, kwargs: Kwargs) -> Any:
+    """No prompt has been sent yet, and the SDK closes its transport if this raises."""
+    if (session := getattr(query, _OURS, None)) is not None:
+        session.refuse_if_capped()
+    return await original(*args, **kwargs)
 
 
 async def _receive_frame(original: Function, query: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -436,5 +444,6 @@ async def _close(original: Function, query: Any, args: Args, kwargs: Kwargs) -> 
 
 async def _client_query(original: Function, client: Any, args: Args, kwargs: Kwargs) -> Any:
     if (session := getattr(getattr(client, "_query", None), _OURS, None)) is not None:
+        session.refuse_if_capped()
         contained(session.expect_prompt)()
     return await original(*args, **kwargs)

@@ -545,25 +545,75 @@ def test_a_cap_holds_under_trio(app, seen, serve):
     assert balance().spent == pytest.approx(api.usd)
 
 
-def test_a_transport_of_ones_own_is_charged_from_its_totals_with_a_warning(app, seen, serve, caplog):
+@pytest.fixture
+def own_transport(app):
     from claude_agent_sdk._internal.transport.subprocess_cli import SubprocessCLITransport
 
     class Remote(SubprocessCLITransport):
         _build_command = inspect.unwrap(SubprocessCLITransport._build_command)
 
-    balance = with_budget(seen)
+    return lambda given: Remote("", given)
+
+
+def test_a_transport_of_ones_own_is_charged_from_its_totals_until_there_is_a_cap(app, own_transport, seen, serve):
+    seen.instrument()
     api, url = serve(Reply("Done.", output_tokens=900))
 
     async def main(given):
-        async with app.sdk.ClaudeSDKClient(given, transport=Remote("", given)) as client:
+        async with app.sdk.ClaudeSDKClient(given, transport=own_transport(given)) as client:
             for _ in range(2):
                 await app.turn(client)
-                assert balance().spent == pytest.approx(api.usd)
+            with pytest.raises(LimitExceeded, match="transport of its own"), otel_claude.run(limits=Limits(usd=5)):
+                await app.turn(client)
 
     with app.options(url, system_prompt="A rule of the shop. " * 2000) as given:
         asyncio.run(main(given))
 
-    assert caplog.text.count("No cap can stop a query") == 1
+    assert (api.request_count, seen.cost()) == (2, pytest.approx(api.usd))
+
+
+def test_a_transport_of_ones_own_is_refused_under_a_budget_and_closed(app, own_transport, seen, serve):
+    with_budget(seen)
+    api, url = serve("Done.")
+
+    async def main(given):
+        transport = own_transport(given)
+        with pytest.raises(LimitExceeded, match="transport of its own") as stop:
+            await anext(app.sdk.query(prompt="Hello", options=given, transport=transport))
+        return stop.value.reason, transport.is_ready()
+
+    with app.options(url) as given:
+        assert (*asyncio.run(main(given)), api.request_count) == ("unmetered", False, 0)
+
+
+def test_bedrock_without_botocore_is_refused_under_a_cap(app, seen, serve, monkeypatch):
+    seen.instrument(limits=Limits(usd=5))
+    monkeypatch.setattr("otel_claude.clients.gateway.upstreams.find_spec", lambda _: None)
+    api, url = serve("Done.")
+    aws = {"AWS_ACCESS_KEY_ID": "FAKE", "AWS_SECRET_ACCESS_KEY": "fake", "AWS_REGION": "eu-west-1"}
+
+    with app.options(url) as given, pytest.raises(LimitExceeded, match=r"otel-claude\[bedrock\]"):
+        given.env |= aws | {"CLAUDE_CODE_USE_BEDROCK": "1", "ANTHROPIC_BEDROCK_BASE_URL": url}
+        asyncio.run(app.by_client(given))
+
+    assert api.request_count == 0
+
+
+def test_a_cli_that_is_found_to_have_another_address_is_charged_and_stopped(app, seen, serve, monkeypatch):
+    balance = with_budget(seen)
+    monkeypatch.setattr("otel_claude.clients.gateway.claude_code.addresses", lambda *_: {})
+    api, url = serve("Done.")
+
+    async def main(given):
+        async with app.sdk.ClaudeSDKClient(given) as client:
+            for _ in range(2):
+                with pytest.raises(LimitExceeded, match="another address"):
+                    await app.turn(client)
+
+    with app.options(url) as given:
+        asyncio.run(main(given))
+
+    assert (api.request_count, balance().spent) == (1, pytest.approx(api.usd))
 
 
 def test_a_broken_stream_is_charged_and_its_retry_too(ask, seen, serve):
