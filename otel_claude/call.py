@@ -30,7 +30,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from . import background
-from .context import nesting, scope
+from .context import scope
 from .engine import conversations, rounds, runs, stops, wrap_up
 from .engine.conversations import Ending
 from .engine.inputs import ANTHROPIC, Delivery, Endpoint, Origin
@@ -39,16 +39,23 @@ from .engine.setup import Setup, installed
 from .faults import contained, report_fault
 from .formats.encoding import Json, encode
 from .formats.errors import error_type, may_be_billed
+from .formats.messages import NO_REPLY, NO_REQUEST, Reply, Request, ToolUse, read_request, unread_request
 from .formats.prompt import NO_PROMPT, Counted, Prompt, Tail, read_tail, unread_prompt
-from .formats.reply import NO_REPLY, Reply, ToolUse
-from .formats.request import NO_REQUEST, Request, read_request, unread_request
 from .ledger.caps import Cap, cut_short
 from .ledger.holds import Admission, Hold, Kind, Need, Plan, Refused, spend
 from .ledger.units import Amounts
 from .offload import finished, in_background
 from .pricing.cost import Bill, bill, bill_of_hold, quote
-from .pricing.estimates import SHORTEST_EXPECTED, SHORTEST_GUESS, Output, estimated_usages, text_tokens
-from .pricing.prefixes import NOTHING_CACHED, Cached, Layout
+from .pricing.estimates import (
+    NOTHING_CACHED,
+    SHORTEST_EXPECTED,
+    SHORTEST_GUESS,
+    Cached,
+    Layout,
+    Output,
+    estimated_usages,
+    text_tokens,
+)
 from .runs.limits import Limits
 from .runs.state import Loop, Phase, Round, RunState, WrapUp
 from .runs.tracker import tracker
@@ -141,8 +148,8 @@ class Turn(Struct, eq=False):
                 if shows_tools or has_used_tools or body.get("mcp_servers"):
                     runs.found_tools(setup, run, origin.span)
             setup.tracing.begin_turn(turn.observed, run.observed, origin.span, origin.run is not None)
-            if shows_tools or thread or nesting.places.get():
-                nesting.place(turn, shows_tools or thread is not None)
+            if shows_tools or thread or rounds.places.get():
+                rounds.place(turn, shows_tools or thread is not None)
             tracker.turns[turn] = None
             return turn
         except Exception as error:

@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from ..clients.anthropic.http import http
 from ..formats.encoding import Json, as_count, as_dict, as_list, as_text
-from ..formats.reply import read_usage
+from ..formats.messages import read_usage
 
 MOST_REQUESTS, MAX_TOKENS = 6, 1024
 MOST_INPUT_TOKENS = 1500 + MAX_TOKENS

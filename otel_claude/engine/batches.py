@@ -17,9 +17,8 @@ from msgspec.structs import replace
 from .. import background
 from ..faults import contained, log, report_fault
 from ..formats.encoding import Json, as_dict, as_list
+from ..formats.messages import read_body, read_request, unread_request
 from ..formats.prompt import FIVE_MINUTES, estimate
-from ..formats.reply import read_body
-from ..formats.request import read_request, unread_request
 from ..ledger import history
 from ..ledger.caps import no_room_for_batch, paused, store_down
 from ..ledger.holds import Room

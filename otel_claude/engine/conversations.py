@@ -22,6 +22,7 @@ from msgspec.structs import replace
 
 from .. import forks
 from ..formats.encoding import Json, as_list, as_text, encode
+from ..formats.messages import Reply, Request
 from ..formats.prompt import (
     LOOK_BACK,
     NO_TRANSCRIPT,
@@ -35,8 +36,6 @@ from ..formats.prompt import (
     mark,
     whole_mark,
 )
-from ..formats.reply import Reply
-from ..formats.request import Request
 from ..ledger.holds import spend
 from ..ledger.units import TOKENS, USD, Amounts
 from ..pricing.cost import Bill

@@ -17,9 +17,8 @@ from msgspec import Struct
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
+    from ..formats.messages import Reply, Request
     from ..formats.prompt import Prompt
-    from ..formats.reply import Reply
-    from ..formats.request import Request
     from ..formats.results import Result
     from ..ledger.units import Amounts
     from ..observers.costs import Split

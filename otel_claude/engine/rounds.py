@@ -1,25 +1,35 @@
-"""The life of a round. A reply opens it, and it is closed by its results or for want of an answer."""
+"""The life of a round. A reply opens it, and it is closed by its results or for want of an answer.
+
+A loop may run inside a tool that nobody times. Each context keeps the loops that wait for their tools there. A new loop
+that the very same code begins is only the next job. One that is begun some other way is a guest of the open round,
+whose run pays for it if that round is answered. It is a level deeper if it is in a task that the waiting one has
+started, or if its stack holds the waiting one's, as in recursion.
+"""
 
 from __future__ import annotations
 
+import asyncio
+import sys
 import time
+import weakref
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from contextvars import ContextVar
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ..faults import contained
 from ..formats.encoding import Json, as_dict, as_list, as_text, field, signature
+from ..formats.messages import Reply, Request, ToolUse
 from ..formats.prompt import LOOK_BACK, blocks_of, pause_mark, whole_mark
-from ..formats.reply import Reply, ToolUse
-from ..formats.request import Request
 from ..formats.results import FailureTest, Result, Status, read_result
 from ..ledger.holds import spend
 from ..runs import rules
 from ..runs import tracker as tracking
-from ..runs.state import Loop, Phase, Round, ToolCall
+from ..runs.state import Caller, Loop, Phase, Round, ToolCall
 from ..runs.tracker import tracker
 from . import runs
 from .reports import (
@@ -43,7 +53,7 @@ if TYPE_CHECKING:
     from ..call import Turn
 
 TOOL_ERROR, INFERRED_ERROR = "tool_error", "inferred_error"
-_MOST_GUESTS = 10_000
+_MOST_GUESTS, _MOST_WAITING = 10_000, 16
 _PAUSES = ("pause_turn", "compaction", "server_timeout")
 _MOST_CALLS = 256
 
@@ -241,27 +251,6 @@ def answer(turn: Turn, round: Round, body: Json, messages: list[Any]) -> None:
     round.turns, round.streaks, round.asked_under = turn.loop.turns, turn.loop.streaks, None
 
 
-def take_guest(turn: Turn, round: Round, is_deeper: bool) -> None:
-    """The turn begins a loop where the round's tools would run."""
-    guest, host = turn.lineage[-1], round.loop.run
-    if is_deeper and round.calls and not is_form(round):
-        turn.loop.go_inside(round.calls[0])
-    if not host.is_block and guest not in host.lineage and guest.tenant is None and len(round.guests) < _MOST_GUESTS:
-        round.guests[guest] = None
-
-
-def _pay_for(turn: Turn, guests: dict[Any, None]) -> None:
-    """The sub-agents that have come and gone in the round's tools."""
-    for guest in guests:
-        with tracker.lock:
-            if guest.has_host or not (guest.phase is Phase.ENDED or guest in tracker.forced_runs):
-                continue
-            guest.has_host = True
-            for run in turn.lineage:
-                run.turns, run.tool_calls = run.turns + guest.turns, run.tool_calls + guest.tool_calls
-        spend(turn.lineage, guest.spent)
-
-
 def _count_results(turn: Turn, round: Round, body: Json, messages: list[Any]) -> None:
     setup, loop, limits = turn.setup, turn.loop, turn.limits
     polling = cast("tuple[str, ...]", limits.polling_tools)
@@ -424,6 +413,79 @@ def _leave_unanswered(round: Round) -> list[ToolReport]:
         elif call.ended_at is not None:  # it ran and returned; one still running is counted when it ends
             ended += count(call, OK, None, EXACT, call.started_at, call.ended_at)
     return ended
+
+
+# Loops inside its tools
+
+
+class Place(NamedTuple):
+    """Where a loop made its last request."""
+
+    loop: weakref.ref[Loop]
+    caller: Caller
+    task: weakref.ref[asyncio.Task[Any]] | None
+    stack: list[int]
+
+
+places: ContextVar[tuple[Place, ...]] = ContextVar("otel_claude.places", default=())
+
+
+def place(turn: Turn, has_tools: bool) -> None:
+    before, loop, caller = places.get(), turn.loop, turn.origin.caller
+    stack, around = _stack(), []
+    for other in before:
+        round = waiting.last_round if (waiting := other.loop()) else None
+        if round is None or round is turn.answers or not round.is_open:
+            continue
+        if other.stack != stack if other.caller == caller else _is_alive(other):
+            around.append(other)
+            if turn.answers is None:
+                _take_guest(turn, round, other.caller != caller or _holds(stack, other.stack))
+    if has_tools:
+        task = asyncio.current_task() if turn.origin.event_loop is not None else None
+        around.append(Place(weakref.ref(loop), caller, weakref.ref(task) if task else None, stack))
+    places.set(tuple(around[-_MOST_WAITING:]))
+
+
+def _is_alive(other: Place) -> bool:
+    """A context outlives its task, as in a connection that is kept open."""
+    task = other.task() if other.task else None
+    return task is not None and not task.done()
+
+
+def _stack() -> list[int]:
+    frame: FrameType | None = sys._getframe(2)
+    codes = []
+    while frame is not None:
+        codes.append(id(frame.f_code))
+        frame = frame.f_back
+    return codes
+
+
+def _holds(stack: list[int], shorter: list[int]) -> bool:
+    rest = iter(stack)
+    return all(code in rest for code in shorter)
+
+
+def _take_guest(turn: Turn, round: Round, is_deeper: bool) -> None:
+    """The turn begins a loop where the round's tools would run."""
+    guest, host = turn.lineage[-1], round.loop.run
+    if is_deeper and round.calls and not is_form(round):
+        turn.loop.go_inside(round.calls[0])
+    if not host.is_block and guest not in host.lineage and guest.tenant is None and len(round.guests) < _MOST_GUESTS:
+        round.guests[guest] = None
+
+
+def _pay_for(turn: Turn, guests: dict[Any, None]) -> None:
+    """The sub-agents that have come and gone in the round's tools."""
+    for guest in guests:
+        with tracker.lock:
+            if guest.has_host or not (guest.phase is Phase.ENDED or guest in tracker.forced_runs):
+                continue
+            guest.has_host = True
+            for run in turn.lineage:
+                run.turns, run.tool_calls = run.turns + guest.turns, run.tool_calls + guest.tool_calls
+        spend(turn.lineage, guest.spent)
 
 
 # Reading results from a history

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
-from ..pricing.estimates import Estimator
-from ..pricing.prefixes import CachedPrefixes
+from ..pricing.estimates import CachedPrefixes, Estimator
 
 if TYPE_CHECKING:
     from ..formats.results import FailureTest

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from ..faults import contained
-from ..formats.reply import Reply
-from ..formats.request import Request
+from ..formats.messages import Reply, Request
 from ..ledger.caps import Cap, no_room
 from ..ledger.units import UNITS, Amounts, fits
 from ..runs import rules

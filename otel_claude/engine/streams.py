@@ -23,7 +23,7 @@ from msgspec.structs import replace
 
 from .. import background
 from ..faults import contained, report_fault
-from ..formats.reply import NO_REPLY, Reply
+from ..formats.messages import NO_REPLY, Reply
 from ..formats.stream import BodyReader, is_delta
 from ..ledger.caps import Cap
 from ..pricing.cost import Bill, Quote

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from ..formats.encoding import Json, as_text, field, signature
-from ..formats.reply import ToolUse
+from ..formats.messages import ToolUse
 from ..runs.state import Round, RunState, ToolCall
 from ..runs.tracker import tracker
 from . import rounds, runs

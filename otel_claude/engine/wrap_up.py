@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ..formats.encoding import Json, as_dict
+from ..formats.messages import WRAP_UP_WORDS, Request
 from ..formats.prompt import as_blocks
-from ..formats.request import WRAP_UP_WORDS, Request
 from ..pricing.names import binds_thinking
 
 if TYPE_CHECKING:

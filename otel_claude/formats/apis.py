@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from . import chat, converse, responses
 from .encoding import Json, decode
-from .reply import Reply, ToolUse, read_body, read_reply
+from .messages import Reply, ToolUse, read_body, read_reply
 from .stream import BedrockReader, BodyReader, EventReader
 
 OnToolUse = Callable[[ToolUse], object]

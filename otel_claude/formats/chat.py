@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..pricing.names import thinks_by_budget
 from .encoding import Json, as_count, as_dict, as_list, as_text, loads
-from .request import WRAP_UP_WORDS
+from .messages import WRAP_UP_WORDS
 
 _LIMITS = ("max_completion_tokens", "max_tokens")
 _AS_THEY_ARE = ("model", "stream", "thinking", "cache_control", "speed", "inference_geo", "output_config")

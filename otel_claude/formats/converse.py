@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from .encoding import Json, as_dict, as_list, as_text, encode
-from .request import WRAP_UP_WORDS
+from .messages import WRAP_UP_WORDS
 
 _STOP_REASONS = {"guardrail_intervened": "refusal", "content_filtered": "refusal"}
 

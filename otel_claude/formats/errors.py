@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 
 from .encoding import as_dict
-from .reply import error_type as event_error_type
+from .messages import error_type as event_error_type
 
 _STATUS_TYPES = {
     400: "invalid_request_error",

@@ -22,8 +22,8 @@ from msgspec.structs import replace
 
 from .. import forks
 from .encoding import Json, as_count, as_dict, as_list, as_text, encode, encode_each, field, signature
+from .messages import SERVER_CALLS, Request
 from .pdf import count_pages
-from .request import Request
 
 NO_CACHE, FIVE_MINUTES, ONE_HOUR = 0, 1, 2
 MOST_BYTES, PROSE_BYTES, LIKELY_BYTES, CAUTIOUS_BYTES = 6, 4, 3, 2
@@ -34,7 +34,6 @@ UNSEEN_TOKENS = 1000
 """For the API's own preamble, for tools above all."""
 SYSTEM, TOOL_DEFINITIONS, USER, ASSISTANT, OTHER = "system", "tool_definitions", "user", "assistant", "other"
 TOOL_PREFIX = "tool:"
-SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 LOOK_BACK = 12
 """How many messages may follow a fresh tool result."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from . import chat
 from .encoding import Json, as_dict, as_list, as_text
-from .request import WRAP_UP_WORDS
+from .messages import WRAP_UP_WORDS
 
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")

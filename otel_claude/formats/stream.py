@@ -13,7 +13,7 @@ from itertools import pairwise
 
 from ..pricing.estimates import text_tokens
 from .encoding import Json, as_count, as_dict, as_list, as_text, decode, loads
-from .reply import Reply, ToolUse, error_type, read_body, read_reply, read_tool_use
+from .messages import Reply, ToolUse, error_type, read_body, read_reply, read_tool_use
 
 is_delta = re.compile(rb"event: ?content_block_delta\ndata:[^\n]*+\n\n").fullmatch
 _EVENT_NAME = re.compile(rb"^event: ?(.*)$", re.MULTILINE)

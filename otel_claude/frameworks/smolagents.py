@@ -16,7 +16,7 @@ from ..context.scope import Scope, current_binding
 from ..engine import tools
 from ..engine.inputs import Step
 from ..formats.encoding import Json
-from ..formats.reply import ToolUse
+from ..formats.messages import ToolUse
 from ..hooks import Args, Function, Hook, Kwargs
 from ..runs.state import ToolCall
 from ..stop import LimitExceeded

@@ -1,7 +1,7 @@
 """The prompt cache, as the traffic shows it: which turn a request continues, what that left in the cache, why it was
 paid for again, and what caching would have saved. It keeps sizes and digests only.
 
-The API's own rules, of breakpoints, reach and lifetimes, are in `pricing/prefixes.py`.
+The API's own rules, of breakpoints, reach and lifetimes, are in `pricing/estimates.py`.
 """
 
 from __future__ import annotations
@@ -14,12 +14,11 @@ from msgspec import Struct
 from .. import forks
 from ..engine.reports import AttemptReport
 from ..formats.encoding import as_dict, as_list, as_text
+from ..formats.messages import Reply, Request
 from ..formats.prompt import FIVE_MINUTES, NO_CACHE, PROSE_BYTES, SYSTEM, Breakpoint, Prompt, size_of, tool_source
-from ..formats.reply import Reply
-from ..formats.request import Request
 from ..pricing import NANO
 from ..pricing.cost import Line, written_for_an_hour
-from ..pricing.prefixes import ALWAYS_CACHED, LIFETIMES, breakpoints, reach
+from ..pricing.estimates import ALWAYS_CACHED, LIFETIMES, breakpoints, reach
 from ..telemetry.meter import label_text
 from .findings import Finding
 

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from .. import forks
 from ..engine.reports import NO_NAMES, AttemptReport, ChargeReport, Names, ObservedRun
 from ..formats.encoding import as_dict, as_text, encode, utf8_size
+from ..formats.messages import Reply
 from ..formats.prompt import (
     ASSISTANT,
     FEWEST_PLAUSIBLE_BYTES,
@@ -34,10 +35,9 @@ from ..formats.prompt import (
     as_blocks,
     tool_source,
 )
-from ..formats.reply import Reply
 from ..pricing import NANO
 from ..pricing.cost import Line
-from ..pricing.prefixes import ALWAYS_CACHED
+from ..pricing.estimates import ALWAYS_CACHED
 from ..telemetry import table
 from ..telemetry.meter import Meter, Points, label_text
 from .cache import Bands, Makeup, PastTurn, PromptCache

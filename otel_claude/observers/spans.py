@@ -40,8 +40,7 @@ from .costs import costs_of
 
 if TYPE_CHECKING:
     from ..engine.inputs import Delivery, Endpoint
-    from ..formats.reply import Reply
-    from ..formats.request import Request
+    from ..formats.messages import Reply, Request
 
 Attributes = dict[str, Any]
 

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ..formats.messages import Reply, Request, Usage
 from ..formats.prompt import FIVE_MINUTES, NO_CACHE, ONE_HOUR, Prompt
-from ..formats.reply import Reply, Usage
-from ..formats.request import Request
 from . import NANO
-from .prefixes import NOTHING_CACHED, Cached
+from .estimates import NOTHING_CACHED, Cached
 from .rates import NO_RATES, ModelRates, PriceList
 
 if TYPE_CHECKING:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, ModelPrice, Provider
 
     from ..engine.inputs import Endpoint
-    from ..formats.request import Request
+    from ..formats.messages import Request
 
 _NANO_A_TOKEN = 1000  # for a price of one dollar a million
 _NANO_A_SEARCH = 1e6  # for a price of one dollar a thousand

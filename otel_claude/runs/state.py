@@ -23,8 +23,8 @@ from .rules import STALL_WINDOW, Outcomes, Streaks
 
 if TYPE_CHECKING:
     from ..engine.conversations import Links, Point
+    from ..formats.messages import ToolUse
     from ..formats.prompt import Counted
-    from ..formats.reply import ToolUse
     from ..stop import Stop
     from .limits import Limits
 

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..formats.request import WRAP_UP_WORDS
+from ..formats.messages import WRAP_UP_WORDS
 from .billing import BYTES_A_TOKEN, Pace, count_tokens
 from .script import Block, Call, Json, Reply, Request, blocks_of
 

@@ -44,7 +44,7 @@ STEPS = [
     "formats.stream:EventReader.split",
     "formats.stream:EventReader.reply",
     "formats.stream:EventReader.read",
-    "formats.reply:_reply",
+    "formats.messages:_reply",
     "call:bill",
     "ledger.accounts:Tab.write",
     "pricing.estimates:Estimator.note_length",

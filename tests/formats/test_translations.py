@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from otel_claude.formats.apis import CHAT, CONVERSE, RESPONSES
-from otel_claude.formats.request import WRAP_UP_WORDS
+from otel_claude.formats.messages import WRAP_UP_WORDS
 from otel_claude.testing import Call, FakeClaude, Reply
 from tests.support import MODEL, user
 

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import otel_claude
 from otel_claude import Budget, LimitExceeded, Limits
+from otel_claude.formats.messages import read_request
 from otel_claude.formats.pdf import MOST_PAGES, count_pages
 from otel_claude.formats.prompt import NO_TRANSCRIPT, read_transcript
-from otel_claude.formats.request import read_request
 from otel_claude.testing import Call, FakeClaude, Reply
 from tests.support import TOOLS, agent, answer, params, result, user
 

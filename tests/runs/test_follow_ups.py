@@ -246,7 +246,7 @@ def test_a_fault_in_following_refuses_only_a_capped_call(seen, monkeypatch, step
 
 
 @pytest.mark.provokes_faults
-@pytest.mark.parametrize("unreadable", ["engine.conversations.estimate", "clients.responses.read_body"])
+@pytest.mark.parametrize("unreadable", ["engine.conversations.estimate", "formats.messages._reply"])
 def test_the_cap_holds_where_a_prompt_or_a_reply_cannot_be_read(seen, monkeypatch, unreadable):
     async def program(ask):
         await harness(nudge="Question {}".format)(lambda history: ask(history, tools=[]))

@@ -8,7 +8,7 @@ import pytest
 
 import otel_claude
 from otel_claude import Limits
-from otel_claude.formats.request import WRAP_UP_WORDS
+from otel_claude.formats.messages import WRAP_UP_WORDS
 from otel_claude.testing import Call, FakeClaude, Reply
 from tests.clients.agents import CLIENTS, run_agent
 from tests.support import TOOLS, agent, needs_sdk, params, user
