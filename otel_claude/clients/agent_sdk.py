@@ -35,7 +35,7 @@ from ..engine.rounds import TOOL_ERROR
 from ..engine.setup import installed
 from ..faults import contained
 from ..formats.encoding import Json, as_count, as_dict, as_text
-from ..formats.reply import read_reply
+from ..formats.messages import read_reply
 from ..hooks import Args, Function, Hook, Kwargs, Unfit
 from ..observers import spans
 from ..offload import finished, in_background
