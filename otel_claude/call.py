@@ -440,10 +440,11 @@ class Attempt(Struct, eq=False):
         elif turn.setup.holds_worst_case:
             pass
         elif delivery.can_close:
-            kind, expected = Kind.GROWING, min(expected, _FIRST_HOLD)
+            kind, expected, fewest = Kind.GROWING, min(expected, _FIRST_HOLD), min(fewest, SHORTEST_EXPECTED)
         elif not delivery.is_stream and delivery.can_repeat and request.is_repeatable:
             kind = Kind.SHARE
-        return Need(price, most, price.with_allowance(most), fewest, kind, expected, self.repeats is not None)
+        worst, is_repeat = price.with_allowance(most), self.repeats is not None
+        return Need(price, most, worst, fewest, request.fewest_tokens, kind, expected, is_repeat)
 
     def admit(self) -> float | None:
         """One try for the hold: `None` once the request may go, else the seconds to pause. May block on the store."""

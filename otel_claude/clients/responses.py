@@ -59,12 +59,12 @@ def meter(attempt: Attempt, response: Any, client: Any, api: Api | None = None) 
     """Settle the attempt, or give it a watch if its body has yet to be read. The `anthropic` package gives no `api`."""
     if attempt.watch is not None or attempt.state is not State.SENT:  # it was met beneath the hooks
         return
-    status, media = response.status_code, response.headers.get("content-type", "")
+    status = response.status_code
     if status < 500:  # an outage says nothing of the rate limits
         attempt.turn.heard(response.headers)
     if not 200 <= status < 300:
         body = response.content if response.is_closed else None
-        is_billed = is_gateways_timeout(status, body, media)
+        is_billed = is_gateways_timeout(status, body, response.headers.get("content-type", ""))
         (attempt.lose if is_billed else attempt.release)(status_type(status))
         return
     if response.is_closed and not attempt.delivery.is_stream:
@@ -72,7 +72,7 @@ def meter(attempt: Attempt, response: Any, client: Any, api: Api | None = None) 
         attempt.turn.error = reply.error
         attempt.settle(reply if reply.source else None, reply.error)
         return
-    reader, http = _reader(attempt, api, media), library_of(response)
+    reader, http = _reader(attempt, api, response.headers.get("content-type", "")), library_of(response)
     if attempt.delivery.can_close and (response.is_closed or response.extensions.get("http_version") == b"HTTP/2"):
         attempt.cannot_close()
         if client is not None:

@@ -88,7 +88,9 @@ class Need(Struct, frozen=True):
     worst: Amounts
     """With `most` tokens, and the allowance."""
     fewest: int
-    """How far `max_tokens` may be lowered."""
+    """The least output that is worth sending it for."""
+    lowest: int
+    """The lowest `max_tokens` that the API takes. It is higher only for a stream that thinks, and can be closed."""
     kind: Kind
     expected: int
     """The output of a stream's first hold, or of a plain call's smallest share."""
@@ -163,6 +165,7 @@ def _plan(need: Need, rooms: Sequence[Room]) -> Plan:
         held = min(most, need.expected)
         # Holds that it cannot wait for leave it less to begin with, but it is closed only when the money is gone.
         most, lowered_by = _affordable(need, [Room(room.cap, room.spent, room.held) for room in rooms])
+        most = max(most, need.lowest)
         if held < most:
             kind = Kind.GROWING
     elif need.kind is Kind.SHARE and (share := _share(need, rooms, most)) is not None:

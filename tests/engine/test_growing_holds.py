@@ -104,6 +104,15 @@ def test_slow_readers_of_a_model_that_is_faster_than_we_guess_do_not_pass_the_ca
     assert 0.25 < fake.usd <= 0.5 * 1.05
 
 
+@pytest.mark.parametrize(("thought", "outcome"), [(500, str), (31_000, LimitExceeded)])
+def test_a_stream_needs_no_room_for_its_whole_thinking_budget(seen, thought, outcome):
+    fake = writer(thinking_tokens=thought)
+    request = LONG | {"messages": user("100"), "thinking": {"type": "enabled", "budget_tokens": 31_999}}
+    with otel_claude.run(limits=Limits(usd=0.15)):
+        (last,) = read_in_turn([fake.client().messages.create(**request)])
+    assert (type(last), fake.requests[0].body["max_tokens"], fake.usd <= 0.15) == (outcome, 32_000, True)
+
+
 def test_a_stream_outgrows_its_hold_into_what_others_hold_and_have_not_used(capped):
     fake = writer()
     with capped(0.22) as run:
