@@ -82,7 +82,7 @@ async def async_metered(original: Function, args: Args, kwargs: Kwargs, client: 
         return _overheard(request, await original(*args, **kwargs), at, is_async=True)
     with sender.turn:
         response = await sender.async_send()
-    if not (kwargs.get("stream") or response.is_closed):
+    if not (kwargs.get("stream") or response.is_closed or client is None):  # the gateway passes it on as it comes
         try:
             await response.aread()
         finally:

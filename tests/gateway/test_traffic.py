@@ -224,7 +224,7 @@ def test_an_upstream_that_cannot_be_reached_gives_a_502(shell):
 
 def test_a_huge_request_is_refused_before_it_is_sent(shell):
     api = shell.serve()
-    _, client = shell.open()
+    process, client = shell.open()
     url = client.base_url
 
     with socket.create_connection((url.host, url.port), timeout=30) as connection:
@@ -233,7 +233,7 @@ def test_a_huge_request_is_refused_before_it_is_sent(shell):
         )
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
 
-    assert api.request_count == 0
+    assert (api.request_count, "had no cap" in finish(process).stderr) == (0, False)
 
 
 @pytest.mark.parametrize("options", [(), ("--usd", "5")])

@@ -5,14 +5,13 @@ from __future__ import annotations
 import asyncio
 import json
 import logging
+import re
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from functools import lru_cache, partial
-from typing import Any
 
 import aiohttp
 import httpx2
-import msgspec
 from aiohttp import web
 from yarl import URL
 
@@ -76,47 +75,52 @@ class Exchange:
         self, session: aiohttp.ClientSession, gateway: Gateway, upstream: Upstream, incoming: web.BaseRequest
     ) -> None:
         self._session, self._gateway, self._upstream, self._incoming = session, gateway, upstream, incoming
+        self._headers = httpx2.Headers(_end_to_end(incoming.raw_headers))
         self._outgoing: web.StreamResponse | None = None
         """Once its head has been sent."""
-        self._upload: aiohttp.StreamReader | None = None
 
     async def answer(self, path: str) -> web.StreamResponse:
         incoming, gateway = self._incoming, self._gateway
         url = _parsed_url(self._upstream.url(path, incoming.headers))
-        is_call = incoming.method == "POST" and url.path.endswith(ENDINGS) and "/count-tokens" not in url.path
+        is_post, path = incoming.method == "POST", url.path
+        is_call = is_post and path.endswith(ENDINGS) and "/count-tokens" not in path
+        on_server = SPENDS_ON_SERVER.search(path) if is_post else None
+        if is_call or on_server:
+            gateway.calls += 1
         if (body := await self._read(is_whole=is_call or self._upstream.must_sign(incoming.headers))) is None:
             return _error(413, f"otel-claude's gateway takes a request of up to {LARGEST_BODY // 2**20} MiB.")
         if not gateway.is_open:  # it has been closed while the body came
             return _error(404, "Not found.")
-        headers = _end_to_end(incoming.raw_headers)
         content = httpx2.ByteStream(body)  # given this way, it makes httpx add no headers
-        request = httpx2.Request(incoming.method, url, headers=headers, stream=content, extensions=_LONGEST_WAIT)
+        request = httpx2.Request(incoming.method, url, headers=self._headers, stream=content, extensions=_LONGEST_WAIT)
         request.read()
-        spends = is_call or (incoming.method == "POST" and SPENDS_ON_SERVER.search(url.path) is not None)
-        if not spends:
+        if not (is_call or on_server):
             return await self._pass_on(request, partial(self._send, stream=True))
-        gateway.calls += 1
         context = gateway.context_for(incoming.headers, body).copy()
-        task = asyncio.create_task(self._pass_on(request, self._send_paid), context=context)
+        task = asyncio.create_task(self._pass_on(request, partial(self._send_paid, on_server)), context=context)
         gateway.in_flight.add(task)
-        task.add_done_callback(gateway.in_flight.discard)
-        return await task
+        try:
+            return await task
+        finally:
+            gateway.in_flight.discard(task)
 
     async def _read(self, is_whole: bool) -> bytes | None:
-        """`None` for one that is too large."""
-        incoming, body = self._incoming, bytearray()
-        if is_whole and (incoming.content_length or 0) > LARGEST_BODY:
+        """`None` for one that is too large. An upload is left unread, to be passed on as it comes."""
+        incoming, length = self._incoming, self._incoming.content_length
+        if is_whole and (length or 0) > LARGEST_BODY:
             return None
         if incoming.headers.get("expect", "").lower() == "100-continue" and incoming.transport is not None:
             incoming.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        if not is_whole and incoming.body_exists and not 0 <= (incoming.content_length or -1) <= LARGEST_BODY:
-            self._upload = incoming.content
+        if not is_whole and (length is None or length > LARGEST_BODY):
+            if length and "content-encoding" not in incoming.headers:
+                self._headers["content-length"] = str(length)
             return b""
-        async for chunk in incoming.content.iter_any():
-            body += chunk
-            if len(body) > LARGEST_BODY:
+        chunks, size = [], 0
+        while chunk := await incoming.content.readany():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > LARGEST_BODY:
                 return None
-        return bytes(body)
+        return b"".join(chunks)
 
     async def _pass_on(self, request: httpx2.Request, send: Send) -> web.StreamResponse:
         try:
@@ -126,25 +130,18 @@ class Exchange:
         except httpx2.TransportError as error:
             return self.broken(502, f"otel-claude's gateway could not reach {request.url.netloc.decode()}: {error}")
 
-    async def _send_paid(self, request: httpx2.Request) -> httpx2.Response:
+    async def _send_paid(self, on_server: re.Match[str] | None, request: httpx2.Request) -> httpx2.Response:
         self._gateway.check(self._incoming.headers)
-        if (found := SPENDS_ON_SERVER.search(request.url.path)) is not None:
-            _check_unmetered(found[1].removeprefix("messages/").partition("/")[0])
+        if on_server:
+            _check_unmetered(on_server[1].removeprefix("messages/").partition("/")[0])
             return await self._send(request)
-        response: httpx2.Response = await async_metered(self._send, (request,), {"stream": _is_stream(request)})
+        response: httpx2.Response = await async_metered(self._send, (request,), {})
         return response
 
     async def _send(self, request: httpx2.Request, stream: bool = False) -> httpx2.Response:
-        """As `AsyncClient.send` does. httpx's own pool is slow with many connections."""
-        url, upstream, headers = request.url, self._upstream, dict(request.headers.items())
-        headers.pop("host", None)  # a request that the engine has changed has these
-        headers.pop("content-length", None)
-        if (
-            self._upload is not None
-            and self._incoming.content_length
-            and "content-encoding" not in self._incoming.headers
-        ):
-            headers["content-length"] = str(self._incoming.content_length)
+        """As `AsyncClient.send` does, but only JSON and errors are read whole. httpx's own pool is slow."""
+        url, upstream, unread = _for_aiohttp(request.url), self._upstream, self._incoming.content
+        headers = dict(self._headers.items())  # the engine changes only the body
         if upstream.must_sign(headers):
             try:
                 headers = await asyncio.to_thread(upstream.signed, request.method, str(url), headers, request.content)
@@ -153,12 +150,15 @@ class Exchange:
         try:
             answer = await self._session.request(
                 request.method,
-                URL(str(url), encoded=True),
+                url,
                 headers=headers,
-                data=self._upload or request.content or None,
-                proxy=upstream.proxy(url.scheme, url.netloc.decode()),
+                data=(request.content or None) if unread.at_eof() else unread,
+                proxy=upstream.proxy(url.scheme, request.url.netloc.decode()),
                 ssl=upstream.tls() if url.scheme == "https" else True,
             )
+            content = None
+            if answer.status >= 300 or (answer.content_type == "application/json" and not stream):
+                content = await answer.read()
         except _NEVER_LEFT as error:
             raise httpx2.ConnectError(_described(error)) from None
         except aiohttp.ClientError as error:
@@ -166,15 +166,11 @@ class Exchange:
         response = httpx2.Response(
             answer.status,
             headers=_end_to_end(answer.raw_headers),
-            stream=_Body(answer),
+            stream=_Body(answer) if content is None else httpx2.ByteStream(content),
             request=request,
-            extensions={"http_version": b"HTTP/1.1"},
         )
-        if not (stream and response.is_success):
-            try:
-                await response.aread()
-            finally:
-                await response.aclose()
+        if content is not None:
+            response.read()
         return response
 
     async def _relay(self, response: httpx2.Response) -> web.StreamResponse:
@@ -227,23 +223,15 @@ class _Body(httpx2.AsyncByteStream):
         self._answer.close()  # one that was read to its end has given its connection back
 
 
-class _Streamed(msgspec.Struct):
-    stream: Any = False
-
-
-def _is_stream(request: httpx2.Request) -> bool:
-    if request.url.path.endswith(("stream", ":streamRawPredict")):
-        return True
-    try:
-        return bool(msgspec.json.decode(request.content, type=_Streamed).stream)
-    except (msgspec.MsgspecError, ValueError, RecursionError):
-        return True  # which is right for either kind, and only holds more
-
-
 def _check_unmetered(kind: str) -> None:
     if is_capped():
         raise LimitExceeded(f"Stopped: {kind} spend on the server, where no cap can see them.", reason="unmetered")
     log_once(("gateway", kind), logging.WARNING, "The cost of %s is not counted, since they spend on the server.", kind)
+
+
+@lru_cache(64)
+def _for_aiohttp(url: httpx2.URL) -> URL:
+    return URL(str(url), encoded=True)
 
 
 def _end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
