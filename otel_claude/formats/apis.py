@@ -15,7 +15,6 @@ from .stream import BedrockReader, BodyReader, EventReader
 OnToolUse = Callable[[ToolUse], object]
 
 _FRAME_NAME = re.compile(rb":(event|exception)-type\x07\x00(.)", re.DOTALL)
-_DATA = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
 
 
 class Api(NamedTuple):
@@ -61,7 +60,7 @@ class ChatReader(_TranslatingReader):
 
     def _translate(self, frame: bytes) -> list[Json]:
         self._is_kept_alive |= frame.startswith(b":")
-        data = b"\n".join(_DATA.findall(frame))
+        data = b"\n".join([line[5:] for line in frame.splitlines() if line.startswith(b"data:")]).lstrip()
         if data.startswith(b"[DONE]"):
             return self._stream.end()
         chunk = decode(data)

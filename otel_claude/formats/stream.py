@@ -99,6 +99,10 @@ class EventReader(BodyReader):
 
     def split(self, chunk: bytes) -> list[bytes]:
         rest = self.rest
+        if (
+            not rest and b"\r" not in chunk and chunk.find(b"\n\n") == len(chunk) - 2 > 0
+        ):  # one whole event, as most are
+            return [chunk]
         searched = max(0, len(rest) - 2)
         rest += chunk
         return _cut_at(rest, [match.end() for match in _EVENT_END.finditer(rest, searched)])
