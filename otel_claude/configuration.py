@@ -243,11 +243,25 @@ def _read_file(name: str | os.PathLike[str] | None) -> Layer:
 
     layer.prices = document.pop("prices", {})
     with _blaming(f"prices in {path}"):
+        _check_quoting(layer.prices)
         PriceList(layer.prices)
 
     layer.settings = _entries(document, _parsers(Settings).keys() - {"config"}, "", path)
     _resolve_paths(layer.settings, path.absolute().parent)
     return layer
+
+
+def _check_quoting(prices: object) -> None:
+    """TOML reads the bare name glm-4.6 as a table called glm-4, with the key 6."""
+    if not isinstance(prices, dict):
+        return
+    for start, table in prices.items():
+        if not isinstance(table, dict):
+            continue
+        for rest, value in table.items():
+            if rest[:1].isdigit() or isinstance(value, dict):
+                name = json.dumps(f"{start}.{rest}")
+                raise ValueError(f"a model's name that has a dot needs quotes, as in {name}")
 
 
 def _parsed(path: Path) -> dict[str, Any]:
