@@ -179,10 +179,10 @@ def loop_stop(limits: Limits, turns: int, streaks: Streaks, forces: bool) -> Sto
     if limits.failed_rounds is not None and (stop := _failed(limits.failed_rounds, streaks)):
         return stop
     if forces and limits.forced_rounds is not None and streaks.forced >= limits.forced_rounds:
-        what = f"tool_choice forced a tool {streaks.forced} rounds in a row, and forces one again"
+        what = f"tool_choice forced a tool {_counted(streaks.forced, 'round')} in a row, and forces one again"
         return _stop("forced_rounds", limits.forced_rounds, streaks.forced, what, ", or reset tool_choice to auto")
     if limits.turns is not None and turns >= limits.turns:
-        return _stop("turns", limits.turns, turns, f"the loop has made {turns} turns")
+        return _stop("turns", limits.turns, turns, f"the loop has made {_counted(turns, 'turn')}")
     return None
 
 
@@ -196,7 +196,8 @@ def depth_stop(limits: Limits, depth: int, tool: str | None = None) -> Stop | No
 
 def run_stop(limits: Limits, tool_calls: int, seconds: float) -> Stop | None:
     if limits.tool_calls is not None and (tool_calls > limits.tool_calls or not limits.tool_calls):
-        return _stop("tool_calls", limits.tool_calls, tool_calls, f"the run has made {tool_calls} tool calls")
+        what = f"the run has made {_counted(tool_calls, 'tool call')}"
+        return _stop("tool_calls", limits.tool_calls, tool_calls, what)
     if limits.seconds is not None and seconds >= limits.seconds:
         return _stop("seconds", limits.seconds, seconds, f"the run has taken {seconds:.1f} seconds")
     return None
@@ -210,7 +211,8 @@ def context_stop(limits: Limits, tokens: int) -> Stop | None:
 
 
 def _stalled(limit: int, streaks: Streaks) -> Stop:
-    what = f"{streaks.stalled} rounds in a row repeated earlier ones with the same results{_listed(streaks.repeating)}"
+    rounds = _counted(streaks.stalled, "round")
+    what = f"{rounds} in a row repeated earlier ones with the same results{_listed(streaks.repeating)}"
     if max(streaks.waits, default=0) > 1:
         what += ", not counting in full those that waited"
     cure = (
@@ -222,7 +224,7 @@ def _stalled(limit: int, streaks: Streaks) -> Stop:
 def _failed(limit: int, streaks: Streaks) -> Stop | None:
     doubtful = max(limit, FEWEST_DOUBTFUL)
     if (used := streaks.failed) >= limit:
-        what, cure = f"every tool call failed in {used} rounds in a row", ""
+        what, cure = f"every tool call failed in {_counted(used, 'round')} in a row", ""
     elif (used := streaks.seems_failed) >= doubtful:
         what, cure = (
             f"every tool result reported an error in {used} rounds in a row",
@@ -233,6 +235,10 @@ def _failed(limit: int, streaks: Streaks) -> Stop | None:
     else:
         return None
     return _stop("failed_rounds", limit, used, what + _listed(streaks.failing), cure)
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def _quoted(tool: str) -> str:

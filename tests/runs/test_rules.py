@@ -230,3 +230,10 @@ def test_nor_is_any_recorded_success():
         json.loads(path.read_bytes(), object_hook=keep)
     assert len(results) > 50
     assert [block for block in results if read_result(block).failed] == []
+
+
+def test_a_stop_counts_one_of_a_thing_in_the_singular():
+    assert "has made 1 turn." in rules.loop_stop(Limits(turns=1), 1, Streaks(), False).text
+    assert "has made 2 turns." in rules.loop_stop(Limits(turns=2), 2, Streaks(), False).text
+    assert "has made 1 tool call." in rules.run_stop(Limits(tool_calls=0), 1, 0).text
+    assert "1 round in a row" in rules.loop_stop(Limits(stalled_rounds=1), 2, streaks_after("a a"), False).text
