@@ -1,16 +1,21 @@
 """One call, from the hook to the charge. Every client goes this way, sync or async.
 
-    turn = Turn.begin(endpoint, body)       finds the call's conversation and its run
+    turn = Turn.begin(endpoint_of, body)    finds the call's conversation and its run
     with turn:                              the client's whole call, with its retries
         Sender(turn, body, delivery).send() once for each HTTP request, which is an attempt:
             attempt.prepare(body)           reads the request, checks the limits, and prices it if a cap applies
             attempt.admit()                 takes a hold on every cap, or says how long to wait
-            attempt.send()                  makes the request fit the hold
-            sender.transmit()
-            attempt.settle(reply)           swaps the hold for the cost, and opens what the reply asks for
+            attempt.send()                  makes the request fit the hold, and counts it as sent
+            sender.transmit()               really sends it
+            sender.receive(attempt, ...)    reads the response, and calls:
+                attempt.settle(reply)       swaps the hold for the cost, and opens what the reply asks for
 
-A stream is settled by its watch (`engine/streams.py`) when its body ends, however that comes about. Where no reply
-comes, `lose` charges an estimate, and `release` gives the hold back.
+`transmit` and `receive` are in each client's subclass, such as `HttpxSender` in `clients/httpx.py`. A stream is settled
+by its watch (`engine/streams.py`) when its body ends, however that comes about. Where no reply comes, `Attempt.lose`
+charges an estimate if the API may have done the work, and otherwise `Attempt.release` gives the hold back.
+
+An attempt's `Need` is what it asks of the caps, its `Admission` does the asking and waiting, and its `Plan` is what it
+gets (`ledger/holds.py`). `Amounts` are pairs of nano-dollars and tokens, and a time `_at` is in nanoseconds.
 
 It fails closed. A request that we cannot read is held by its size, and a reply that we cannot read or price is charged
 its hold. Any other fault before the request leaves refuses the call if a cap applies, and otherwise lets it go.
@@ -82,12 +87,15 @@ class Turn(Struct, eq=False):
     origin: Origin
     started_at: int
     generation: int
+    """It differs from the tracker's in a forked child, which leaves this turn to its parent."""
     loop: Loop
     run: RunState
     lineage: tuple[RunState, ...]
+    """Its run, and then the runs around that. It spends from all of them."""
     limits: Limits
     """Those of its own run."""
     tail: Tail
+    """The clues in its history that link it to an earlier reply."""
     answers: Round | None
     """The round that its request answers."""
     thread: Counted | None
@@ -96,6 +104,7 @@ class Turn(Struct, eq=False):
     """Known from the first attempt on, like `prompt`."""
     prompt: Prompt = NO_PROMPT
     wraps_up: Stop | None = None
+    """The stop that it is let past for a last answer, under `on_limit="wrap_up"`."""
     attempts: int = 0
     """How many have been sent."""
     waited: float = 0
@@ -111,6 +120,7 @@ class Turn(Struct, eq=False):
     first_content_at: int | None = None
     error: str | None = None
     standing: Standing | None = None
+    """What the limits saw before it was sent. It is kept only for the run record."""
     observed: ObservedTurn = field(default_factory=ObservedTurn)
     unfinished: int = 1
     """The client's call itself, and each body that is still being read."""
@@ -254,6 +264,7 @@ class Sender(Struct, eq=False):
         """Hears of an error that `transmit` raised."""
 
     def send(self, repeats: Reply | None = None) -> Any:
+        """If the reply is cut by the share that was held for it, a second attempt asks again, with it as `repeats`."""
         attempt = Attempt(self, self.turn, self.delivery, repeats)
         try:
             attempt.prepare(self.body)
@@ -408,6 +419,7 @@ class Attempt(Struct, eq=False):
             self._fail_closed("Following an earlier loop", error)
 
     def _plan(self) -> None:
+        """Sets up the admission, if a cap or the ledger applies. `watched` caps are those that only warn."""
         turn, request, prompt = self.turn, self.request, self.prompt
         setup, limits = turn.setup, turn.limits
         if limits.reply_tokens is not None and limits.on_limit != WARN and self.delivery.can_change:
@@ -426,6 +438,11 @@ class Attempt(Struct, eq=False):
             self.admission = Admission(turn, self.delivery, request.model, caps, need)
 
     def _need(self) -> Need:
+        """Prices the request, and chooses its kind of hold.
+
+        A stream that can be closed starts small and grows. A plain call that is safe to repeat may hold only a share,
+        which it sends as its `max_tokens`. Any other call holds its worst case.
+        """
         turn, request, delivery, most = self.turn, self.request, self.delivery, self._most
         cached = NOTHING_CACHED if self._layout is None else turn.setup.prefixes.known(self._layout, time.time())
         price = quote(turn.setup.prices, request, self.prompt, turn.endpoint, cached)
