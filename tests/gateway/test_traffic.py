@@ -56,6 +56,12 @@ def test_a_request_arrives_as_it_was_sent(shell):
     assert shell.recorded()["usd"] == pytest.approx(api.usd)
 
 
+def test_a_body_that_cannot_be_unpacked_is_the_clients_error(shell):
+    response = shell.open()[1].post("/v1/messages", json=params(), headers={"content-encoding": "gzip"})
+
+    assert (response.status_code, "content-encoding" in response.text) == (400, True)
+
+
 def test_only_the_secret_path_leads_anywhere(shell):
     api = shell.serve()
     _, client = shell.open()

@@ -62,6 +62,8 @@ async def _handle(session: aiohttp.ClientSession, incoming: web.BaseRequest) -> 
     exchange = Exchange(session, gateway, gateway.upstreams[name], incoming)
     try:
         return await exchange.answer(f"/{path}")
+    except web.RequestPayloadError:
+        return exchange.broken(400, "The request's body does not match its content-encoding or length.")
     except Exception as error:  # aiohttp would log its text, which may quote a prompt
         if not isinstance(error, ConnectionError):
             report_fault("The gateway", error, "the request is refused")
