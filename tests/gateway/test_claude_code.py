@@ -173,6 +173,7 @@ def test_one_that_its_bash_tool_starts_is_counted_though_its_settings_have_an_ad
 
     assert "kept\\nDone." in json.dumps(relay.requests[-1].results)
     assert (relay.request_count, shell.recorded()["usd"]) == (3, pytest.approx(relay.usd))
+    assert not list(shell.home.glob(".otel-claude-*"))
 
 
 def test_it_does_not_start_under_a_cap_that_it_would_pass(claude, shell):

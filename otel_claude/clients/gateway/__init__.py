@@ -44,8 +44,8 @@ class Gateway:
         self.calls = 0
         """How many requests for a reply have come."""
         self.in_flight: set[asyncio.Task[Any]] = set()
-        self.settings_file: Path | None = None
-        """One that was written for the program, and goes with the gateway."""
+        self.files: list[Path] = []
+        """Those that were written for the program, and go with the gateway."""
 
     @property
     def is_open(self) -> bool:
@@ -72,8 +72,8 @@ class Gateway:
     def close(self) -> Future[None]:
         """Take no more requests, and end those in flight. The future completes once they have been charged."""
         gateways.pop(self._secret, None)
-        if self.settings_file is not None:
-            self.settings_file.unlink(missing_ok=True)
+        for path in self.files:
+            path.unlink(missing_ok=True)
         if self.in_flight:
             return asyncio.run_coroutine_threadsafe(self._cancel_requests(), self._loop)
         nothing: Future[None] = Future()

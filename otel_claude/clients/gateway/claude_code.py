@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shlex
 import sys
 import tempfile
 import time
@@ -80,8 +81,8 @@ def route_claude_code(gateway: Gateway, command: Sequence[str], env: Env, folder
     gateway.upstreams = upstreams_of(env)
     variables = addresses(gateway.upstreams, gateway.open())
     _check(gateway, env, files, variables, can_override=True)
-    if any(upstream.api.variable in file.env for upstream in gateway.upstreams.values() for file in files):
-        variables |= _for_nested(env)
+    if any(_clashes(file, variables) for file in files) and is_capped():
+        variables |= _for_nested(gateway, env)
     variables |= without_proxy(env, HOST) | _restored(gateway, env)
     if not any(_clashes(file, variables) for file in files):
         return Launch(list(command), variables)
@@ -157,12 +158,11 @@ def _restored(gateway: Gateway, env: Env) -> dict[str, str]:
     return {name: value for name, value in _AS_WHEN_DIRECT.items() if name not in env}
 
 
-def _for_nested(env: Env) -> dict[str, str]:
-    """A Claude Code that this one starts gets no `--settings` of ours, and would read the files' address again."""
-    script, users = str(Path(__file__).with_name("nested.sh")), env.get("CLAUDE_ENV_FILE", "")
-    if users == script or not is_capped():
-        return {}
-    return {"CLAUDE_ENV_FILE": script, "_OTEL_CLAUDE_ENV_FILE": users}
+def _for_nested(gateway: Gateway, env: Env) -> dict[str, str]:
+    """A Claude Code that the Bash tool starts gets no `--settings` of ours, and would read the files' address again."""
+    users = shlex.quote(env.get("CLAUDE_ENV_FILE", ""))
+    script = f"if [ -f {users} ]; then . {users}; fi\nexport {IGNORE_SETTINGS}=1\n"
+    return {"CLAUDE_ENV_FILE": _write(gateway, script, ".sh")}
 
 
 def _with_settings(gateway: Gateway, command: Sequence[str], folder: Path, variables: dict[str, str]) -> list[str]:
@@ -172,15 +172,21 @@ def _with_settings(gateway: Gateway, command: Sequence[str], folder: Path, varia
     if path is not None and not values:
         raise Unroutable(f"--settings names {path}, which has no settings that can be read")
     values["env"] = as_dict(values.get("env")) | variables
-    try:  # paths in a file of settings are relative to its folder
-        handle, ours = tempfile.mkstemp(".json", ".otel-claude-", path and path.parent)
-        with open(handle, "w") as file:
-            json.dump(values, file)
+    changed = list(command)
+    beside = path and path.parent  # paths in a file of settings are relative to its folder
+    changed[place] = ["--settings", _write(gateway, json.dumps(values), ".json", beside)]
+    return changed
+
+
+def _write(gateway: Gateway, text: str, suffix: str, folder: Path | None = None) -> str:
+    try:
+        handle, path = tempfile.mkstemp(suffix, ".otel-claude-", folder)
+        gateway.files.append(Path(path))
+        with open(handle, "wb") as file:
+            file.write(os.fsencode(text))
     except OSError as error:
         raise Unroutable(f"the settings that override Claude Code's address cannot be written: {error}") from None
-    gateway.settings_file, changed = Path(ours), list(command)
-    changed[place] = ["--settings", ours]
-    return changed
+    return path
 
 
 def _option(command: Sequence[str], name: str) -> tuple[slice, str | None]:
