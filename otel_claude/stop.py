@@ -56,7 +56,7 @@ class LimitExceeded(Exception):
     ) -> None:
         super().__init__(message)
         self.reason = reason
-        """The `Limits` field that was reached, `"budget"`, `"paused"`, `"busy"` or `"fault"`."""
+        """The `Limits` field that was reached, `"budget"`, `"paused"`, `"busy"`, `"unmetered"` or `"fault"`."""
         self.limit = limit
         self.used = used
         self.budget = budget
