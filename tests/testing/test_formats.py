@@ -51,6 +51,8 @@ def test_converse_answers_and_takes_results(fake, bedrock):
 
 
 def test_converse_stream_gives_usage_last_and_honours_cache_points(bedrock):
+    if "ttl" not in bedrock.meta.service_model.shape_for("CachePointBlock").members:
+        pytest.skip("this botocore has no lifetime for a cache point")
     request = CONVERSE | {"system": [{"text": "Rules"}, {"cachePoint": {"type": "default", "ttl": "1h"}}]}
     first, second = (list(bedrock.converse_stream(**request)["stream"]) for _ in range(2))
     deltas = [event["contentBlockDelta"]["delta"] for event in first if "contentBlockDelta" in event]
