@@ -7,16 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.engine.soak.api import CLEAN, ROUGH, TENANTS, TIGHT, TOGGLED
-from tests.engine.soak.workers import FEE, MUST_HAPPEN
+from tests.engine.soak.api import CLEAN, COMMAND, ROUGH, TENANTS, TIGHT, TOGGLED
+from tests.engine.soak.workers import FEE, MUST_HAPPEN, REFUND
 from tests.servers import RedisServer
 from tests.support import run_program
 
 PROGRAM = Path(__file__).parent / "programs" / "abuse.py"
 SECONDS = float(os.environ.get("SOAK_SECONDS", 6))
 IS_LONG = SECONDS >= 60
-REQUESTS_TO_FILL, REQUESTS_TO_WATCH = 12_000, 8000
-"""Memory grows until the bounded tables are full. The largest here is the cost profile's, of about 4,500 turns."""
+REQUESTS_TO_FILL, REQUESTS_TO_WATCH = 3000, 12_000
+"""Memory grows until the bounded tables are full. The soak makes the large ones small."""
 
 
 def exactly(usd):
@@ -32,12 +32,19 @@ def measured(account):
     return total(account["history"], fee=None) - total(account["history"], "estimated_usd")
 
 
-def check_that_our_records_agree(account, fees):
+def check_that_our_records_agree(account, fees, refunds):
     history = account["history"]
-    assert (account["held"], account["lapsed"]) == (0, 0)
+    assert account["held"] == 0
+    assert total(history, "estimated_usd") == exactly(account["estimated"])
     assert total(history) == exactly(account["spent"])
     assert {user: total(history, user=user) for user in account["users"]} == exactly(account["users"])
     assert total(history, fee="ocr") == exactly(fees * FEE)
+    assert total(history, fee="refund") == exactly(-refunds * REFUND)
+
+
+def check_that_the_metrics_agree(account):
+    """A hold that had lapsed would be an estimate in the ledger alone."""
+    history = account["history"]
     assert total(history, "estimated_usd") == exactly(account["metrics"]["estimated"])
     assert measured(account) - total(history, service_tier="batch") == exactly(account["metrics"]["list"])
 
@@ -45,13 +52,20 @@ def check_that_our_records_agree(account, fees):
 def check_against_the_bill(figures):
     happened = figures["happened"]
     calls = {tenant: total(figures[tenant]["history"], "calls", fee=None) for tenant in TENANTS}
-    assert measured(figures[CLEAN]) == exactly(figures[CLEAN]["bill"])
-    assert total(figures[CLEAN]["history"], "estimated_usd") == 0
+    for tenant in (CLEAN, COMMAND):
+        assert measured(figures[tenant]) == exactly(figures[tenant]["bill"])
+        assert total(figures[tenant]["history"], "estimated_usd") == 0
     assert measured(figures[TIGHT]) == exactly(happened["usd of long streams read to their usage"])
-    assert (calls[CLEAN], calls[TIGHT]) == (happened[f"billed to {CLEAN}"], happened[f"billed to {TIGHT}"])
+    for tenant in (CLEAN, TIGHT, COMMAND):
+        assert calls[tenant] == happened[f"billed to {tenant}"]
     assert calls[ROUGH] >= happened[f"billed to {ROUGH}"]  # a call may be cancelled on its way, and estimated
     for tenant in (TIGHT, ROUGH, TOGGLED):
         assert measured(figures[tenant]) <= figures[tenant]["bill"] + 1e-7
+
+
+def check_the_command(command, bill):
+    assert (command["status"], command["stopped by"], command["usd"]) == (124, "paused", exactly(bill))
+    assert "the call goes on" not in command["said"] and "the request is refused" not in command["said"]
 
 
 def check_that_memory_is_flat(samples):
@@ -60,7 +74,7 @@ def check_that_memory_is_flat(samples):
     assert samples and requests[-1] >= REQUESTS_TO_FILL + REQUESTS_TO_WATCH / 2, "the machine was too slow to tell"
     blocks_a_request = statistics.linear_regression(requests, blocks).slope
     print(f"Once the tables were full, memory grew by {blocks_a_request:.2f} blocks a request.")
-    assert blocks_a_request < 1  # the smallest leak in every call would add 1. Some small tables are still filling.
+    assert blocks_a_request < 0.5  # the smallest leak in every call would add 1
     assert resident[-1] <= resident[0] * 1.05
 
 
@@ -75,10 +89,14 @@ def test_afterwards_nothing_is_open_and_the_ledger_agrees_with_the_bill(tmp_path
         print(name, json.dumps(value))
     happened = figures["happened"]
     assert [name for name in MUST_HAPPEN if not happened.get(name)] == []
-    assert (figures["open spans"], figures["faults"]) == ([], [])
+    assert (figures["open spans"], figures["faults"], figures["top"]) == ([], [], [])
     for tenant in TENANTS:
         assert figures[tenant]["spent"] > 0
-        check_that_our_records_agree(figures[tenant], happened.get(f"fees of {tenant}", 0))
+        fees, refunds = (happened.get(f"{what} of {tenant}", 0) for what in ("fees", "refunds"))
+        check_that_our_records_agree(figures[tenant], fees, refunds)
+        if tenant != COMMAND:  # whose metrics are in its own process
+            check_that_the_metrics_agree(figures[tenant])
+    check_the_command(figures["otel-claude run"], figures[COMMAND]["bill"])
     check_against_the_bill(figures)
     if IS_LONG:
         check_that_memory_is_flat(figures["memory"])

@@ -15,25 +15,30 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from cachetools import FIFOCache, LRUCache
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 import otel_claude
+from otel_claude.engine.conversations import index
+from otel_claude.observers import cache, findings
 from otel_claude.runs import tracker
+from otel_claude.telemetry.meter import Buckets
 from otel_claude.testing import FakeClaude
-from tests.engine.soak.api import CLEAN, ROUGH, TENANTS, TIGHT, TOGGLED, Tally, fake_for
+from tests.engine.soak.api import CLEAN, COMMAND, ROUGH, TENANTS, TIGHT, TOGGLED, Tally, fake_for
 from tests.engine.soak.clients import AsyncClients, Clients
+from tests.engine.soak.commands import Command, top
 from tests.engine.soak.shift import Shift
-from tests.engine.soak.troubles import Troubles
+from tests.engine.soak.troubles import BUDGETS, Troubles
 from tests.engine.soak.workers import MUST_HAPPEN, USERS, Task, Thread, compete
 from tests.servers import RedisServer
 from tests.support import eventually, free_port, params
 
 FEWEST_REQUESTS = 30
 MOST_EXTRA_SECONDS = 240
-REQUESTS_BETWEEN_WEIGHINGS = 1000
+REQUESTS_BETWEEN_WEIGHINGS = 500
 
 
 class Census(SpanProcessor):
@@ -65,17 +70,47 @@ def resident_megabytes():
     return round(int(pages.read_text().split()[1]) * mmap.PAGESIZE / 2**20, 1) if pages.exists() else 0
 
 
+def shrink_tables():
+    """A table that is still filling looks like a leak, and at their real sizes these would take an hour to fill."""
+    with tracker.tracker.lock:
+        tracker.tracker.counted_elsewhere = FIFOCache(100)
+        tracker.tracker.answered_tools = FIFOCache(100)
+        index.spent = LRUCache(100)
+
+
+def drop_exemplars():
+    """A histogram keeps one for each bucket, and the rare buckets go on getting their first."""
+    for one in gc.get_objects():
+        if type(one) is Buckets:
+            one._latest.clear()
+
+
+def drop_cancelled_timers():
+    """Each keeps its task's run alive. An event loop drops them only once it has over a hundred."""
+
+    async def cancel_many():
+        for _ in range(1000):
+            asyncio.get_running_loop().call_later(3600, int).cancel()
+        await asyncio.sleep(0.01)
+
+    for one in gc.get_objects():
+        if issubclass(type(one), asyncio.BaseEventLoop) and one.is_running():
+            asyncio.run_coroutine_threadsafe(cancel_many(), one).result(60)
+
+
 class Soak:
     def __init__(self, folder, stack):
         self.tally, self.memory, self.began = Tally(), [], time.monotonic()
-        self.troubles = Troubles(stack.enter_context(RedisServer(folder, "--appendfsync", "always")))
+        self.redis = stack.enter_context(RedisServer(folder, "--appendfsync", "always"))
         self.fakes = {tenant: fake_for(tenant, self.tally) for tenant in TENANTS}
         self.urls = {tenant: stack.enter_context(fake.serve()) for tenant, fake in self.fakes.items()}
+        self.troubles = Troubles(self.redis, Clients(self.urls[ROUGH]).sdk)
         self.troubles.instrument()
+        self.command = Command(Path(folder), stack, self.urls[COMMAND], self.redis.url, BUDGETS)
 
     @contextlib.contextmanager
     def traffic(self, tenants):
-        """Two threads and two tasks for each tenant but the tight one, which has its own way."""
+        """Two threads and two tasks for each tenant but the tight one, and a thread for the command."""
         shift = self._shift = Shift()
         threads = [Thread(n, one, Clients(self.urls[one]), self.tally) for n, one in enumerate(tenants * 2)]
 
@@ -88,11 +123,13 @@ class Soak:
                         group.create_task(shift.repeat_async(task.do_a_job))
                 if TIGHT in tenants:
                     at = tenants.index(TIGHT)
-                    group.create_task(shift.repeat_async(partial(compete, threads[at], tasks[at])))
+                    group.create_task(shift.repeat_async(partial(compete, threads[at], tasks[at]), rest=3))
 
-        with ThreadPoolExecutor(len(threads) + 1) as pool:
+        with ThreadPoolExecutor(len(threads) + 2) as pool:
             self.jobs = [pool.submit(shift.repeat, thread.do_a_job) for thread in threads if thread.tenant != TIGHT]
             self.jobs.append(pool.submit(asyncio.run, in_loop()))
+            program = Thread(COMMAND, COMMAND, None, self.tally)
+            self.jobs.append(pool.submit(shift.repeat, partial(program.loop_through_command, self.command.url)))
             try:
                 yield
             finally:
@@ -117,6 +154,9 @@ class Soak:
             return
         with self._shift.rest():
             self.is_settled()
+            trace.get_tracer_provider().force_flush()
+            drop_exemplars()
+            drop_cancelled_timers()
             sys._clear_type_cache()  # it keeps the names that were looked up, and botocore makes new ones all the time
             gc.collect()
             sample = {"seconds": round(time.monotonic() - self.began), "requests": self.requests_since_instrument()}
@@ -126,7 +166,7 @@ class Soak:
         return sum(self.fakes[tenant].request_count for tenant in tenants)
 
     def requests_since_instrument(self):
-        return self.requests(*TENANTS) - self._requests_before
+        return self.requests(CLEAN, TIGHT, ROUGH) - self._requests_before
 
     def happened(self):
         return {"repeats": self.troubles.seen.total("otel_claude_hold_repeats_total"), **self.tally.read()}
@@ -136,13 +176,14 @@ class Soak:
 
     def run(self, seconds, fewest_weighed):
         do = self.troubles
-        steering = [do.pause, do.set_limit]
+        steering = [do.pause, do.set_limit, do.stop_a_runaway, do.stop_a_runaway_behind_a_gateway]
         with self.traffic([CLEAN, TIGHT, ROUGH]):
             # No fork comes until every path has been taken, since no thread may be in the middle of an import then.
-            self.phase([do.collect, *steering], 0, self.has_seen_everything)
+            self.phase([do.collect, do.pause, do.set_limit], 0, self.has_seen_everything)
             self.phase([do.collect, do.instrument, do.restart_redis, do.fork, *steering], seconds * 0.25)
             # Without `instrument()`, which would hide a leak in whatever it replaces.
-            self._requests_before = self.requests(*TENANTS)
+            self._requests_before = self.requests(CLEAN, TIGHT, ROUGH)
+            shrink_tables()
             steady = [self.weigh, do.restart_redis, *steering]
             self.phase(steady, seconds * 0.65, lambda: self.requests_since_instrument() >= fewest_weighed)
         with self.traffic([TOGGLED]):
@@ -162,7 +203,7 @@ class Soak:
             "bill": fake.usd,
             "spent": balance.spent,
             "held": balance.held + sum(one.held for one in users.values()),
-            "lapsed": balance.estimated,
+            "estimated": balance.estimated,
             "users": {user: one.spent for user, one in users.items()},
             "history": [row for row in rows if row["tenant"] == tenant],
             "metrics": {basis: self.troubles.seen.cost(tenant=tenant, basis=basis) for basis in ("list", "estimated")},
@@ -170,8 +211,9 @@ class Soak:
 
 
 def abuse(folder, seconds, fewest_weighed):
-    # A dropped stream that is read ahead may ask for tools, and its run then waits ten minutes for their results.
+    # A reply that asks for tools may never reach its caller, and its run then waits ten minutes for their results.
     tracker.IDLE_SECONDS = 1
+    cache._MOST_BLOCKS, findings._MOST_SENDERS = 10_000, 100  # see shrink_tables()
     census, provider = Census(), TracerProvider(shutdown_on_exit=False)
     provider.add_span_processor(census)
     dead = OTLPSpanExporter(f"http://127.0.0.1:{free_port()}", timeout=0.1)
@@ -184,9 +226,10 @@ def abuse(folder, seconds, fewest_weighed):
     with contextlib.ExitStack() as stack:
         soak = Soak(folder, stack)
         soak.run(seconds, fewest_weighed)
+        figures = {"otel-claude run": soak.command.stop()}
         with contextlib.suppress(AssertionError):  # the figures will show what is left
-            eventually(lambda: soak.is_settled() and not census.open, timeout=30)
-        figures = {"open spans": list(census.open.values()), "faults": faults.logged}
+            eventually(lambda: soak.is_settled() and not census.open and not top(soak.redis.url), timeout=30)
+        figures |= {"open spans": list(census.open.values()), "faults": faults.logged, "top": top(soak.redis.url)}
         figures |= {"happened": soak.happened(), "memory": soak.memory}
         return figures | {tenant: soak.account(tenant) for tenant in TENANTS}
 

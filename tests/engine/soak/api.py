@@ -14,8 +14,10 @@ ROUGH = "rough"
 """Its replies are cut, dropped and cancelled."""
 TOGGLED = "toggled"
 """Like the rough one, while the hooks go on and off."""
-TENANTS = (CLEAN, TIGHT, ROUGH, TOGGLED)
-ESSAY = "Write an essay."
+COMMAND = "command"
+"""Like the clean one, through `otel-claude run` in another process."""
+TENANTS = (CLEAN, TIGHT, ROUGH, TOGGLED, COMMAND)
+ESSAY, RUNAWAY = "Write an essay.", "Never stop."
 
 
 class Tally:
@@ -39,13 +41,15 @@ def fake_for(tenant, tally):
     def next_step(request):
         roll = dice.random()
         if tenant == TIGHT:
-            return Reply(output_tokens=6000, tokens_per_second=10_000)
+            return Reply(output_tokens=18_000, tokens_per_second=20_000)  # longer than a stream is first held for
+        if RUNAWAY in str(request.messages[0]):
+            return Reply(output_tokens=30_000, tokens_per_second=200)
         if roll < 0.1:
             return Fail(dice.choice([429, 529]))
         if ESSAY in str(request.messages[0]):
             return Reply(output_tokens=15_000)
         content = [Call("search", {"n": n}) for n in range(dice.randint(1, 3))] if roll < 0.7 else "word " * 99
-        if tenant == CLEAN:
+        if tenant in (CLEAN, COMMAND):
             return Reply(content)
         if roll > 0.95:
             return Fail("disconnect")

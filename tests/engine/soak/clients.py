@@ -3,25 +3,32 @@
 import contextlib
 import json
 import ssl
+from http.client import IncompleteRead
 
 import aiohttp
 import anthropic
 import botocore.exceptions
 import httpx
+import httpx2
 import urllib3
 
 from otel_claude.clients.anthropic.http import http
 from tests.clients.agents import BEDROCK_MODEL, Chat, Converse, Messages, async_bedrock, bedrock
 from tests.support import MODEL
 
+from .commands import GatewayError
+
 FAILURES = (
     anthropic.APIError,
     http.TransportError,
     httpx.HTTPError,
+    httpx2.HTTPError,
     botocore.exceptions.ClientError,
     botocore.exceptions.HTTPClientError,
     urllib3.exceptions.ProtocolError,
     aiohttp.ClientError,
+    GatewayError,
+    IncompleteRead,
 )
 """What the clients raise when the API rejects a call or cuts it short."""
 _TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # never used, and quicker to make than the default
@@ -51,6 +58,7 @@ def _chat_reply(lines):
 
 class Clients:
     def __init__(self, url):
+        self.url = url
         self.sdk = anthropic.Anthropic(base_url=url, **_SDK)
         self.dropper = self.sdk.with_options(http_client=http.Client(transport=PoolForEachRequest(), trust_env=False))
         _ = self.sdk.messages.batches, self.dropper.messages  # cached under a lock, which a fork must not meet
@@ -85,7 +93,8 @@ class AsyncClients:
     async def open(cls, url, stack):
         self, enter = cls(), stack.enter_async_context
         self.sdk = await enter(anthropic.AsyncAnthropic(base_url=url, **_SDK))
-        self._httpx = await enter(httpx.AsyncClient(base_url=url, **_HTTPX))
+        # httpx itself loses a connection when a request is cancelled at the wrong moment, with or without our hooks.
+        self._httpx = await enter(httpx2.AsyncClient(base_url=url, **_HTTPX))
         self._bedrock = await enter(async_bedrock(url, **_BOTO))
         self.senders = {
             "async anthropic": (Messages(), self._messages),

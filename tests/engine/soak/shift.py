@@ -21,14 +21,17 @@ class Shift:
             while self._is_resting:
                 time.sleep(0.02)
 
-    async def repeat_async(self, job):
+    async def repeat_async(self, job, rest=0):
+        """After each time, it rests for `rest` times as long as the job took."""
         while not self.is_over:
+            began = time.monotonic()
             self._busy.add(job)
             if not self._is_resting:
                 await job()
             self._busy.remove(job)
             await asyncio.sleep(0)  # a job that is refused at once never lets the other tasks run
-            while self._is_resting:
+            until = time.monotonic() + rest * (time.monotonic() - began)
+            while self._is_resting or (rest and time.monotonic() < until and not self.is_over):
                 await asyncio.sleep(0.02)
 
     @contextlib.contextmanager

@@ -6,25 +6,34 @@ import os
 import signal
 import time
 
+import pytest
+
 import otel_claude
-from otel_claude import Budget, StoreError
+from otel_claude import Budget, LimitExceeded, StoreError
 from otel_claude.testing import FakeClaude
-from tests.support import Seen, params
+from tests.ledger.support import command
+from tests.support import Seen, eventually, params, user
 
-from .api import CLEAN
+from . import commands
+from .api import CLEAN, ROUGH, RUNAWAY, TIGHT
 
-_BUDGETS = [
+BUDGETS = [
     Budget("tenant", usd=10**6, window="total", per="tenant"),
     Budget("user", usd=10**6, window="total", per=("tenant", "user")),
 ]
+_RUNAWAY = params(messages=user(RUNAWAY), max_tokens=128_000)
+
+
+def _runaway():
+    return otel_claude.run("runaway", tenant=ROUGH, labels={"user": "dan"})
 
 
 class Troubles:
-    def __init__(self, redis):
-        self._redis, self.seen = redis, Seen(None)
+    def __init__(self, redis, rough_client):
+        self._redis, self._client, self.seen = redis, rough_client, Seen(None)
 
     def instrument(self):
-        self.seen.instrument(budgets=_BUDGETS, store=self._redis.url)
+        self.seen.instrument(budgets=BUDGETS, store=self._redis.url)
 
     def toggle(self):
         otel_claude.uninstrument()
@@ -52,10 +61,46 @@ class Troubles:
         assert os.waitpid(child, 0)[1] == 0
 
     def pause(self):
+        """Not of the clean tenant, since a pause ends streams."""
         with contextlib.suppress(StoreError):  # the first use of a connection that a restart has broken
-            otel_claude.pause(user="ann")
+            for tenant in (TIGHT, ROUGH):
+                otel_claude.pause(tenant=tenant, user="ann")
             time.sleep(0.2)
-            otel_claude.resume(user="ann")
+            for tenant in (TIGHT, ROUGH):
+                otel_claude.resume(tenant=tenant, user="ann")
+
+    def stop_a_runaway(self):
+        with _runaway() as run, self._client.messages.stream(**_RUNAWAY) as events, self._paused_from_top(run):
+            with pytest.raises(LimitExceeded, match="paused"):
+                events.until_done()
+            with pytest.raises(LimitExceeded, match="paused"):
+                self._client.messages.create(**params())
+
+    def stop_a_runaway_behind_a_gateway(self):
+        with (
+            _runaway() as run,
+            commands.gateway_to(str(self._client.base_url)) as url,
+            commands.posted(url, _RUNAWAY, True) as response,
+            self._paused_from_top(run),
+            pytest.raises(commands.GatewayError, match="paused"),
+        ):
+            commands.events_of(response)
+
+    @contextlib.contextmanager
+    def _paused_from_top(self, run):
+        """Once `top` shows it, pause it by its ID, and each of its tenant's other runs too."""
+
+        def listed():
+            time.sleep(0.3)
+            ids = [row["run_id"] for row in commands.top(self._redis.url, f"tenant={ROUGH}")]
+            return run.id in ids and ids
+
+        ids = eventually(listed, timeout=60)
+        for run_id in ids:
+            command("pause", f"run_id={run_id}", "--store", self._redis.url)
+        yield
+        for run_id in ids:
+            command("resume", f"run_id={run_id}", "--store", self._redis.url)
 
     def set_limit(self):
         with contextlib.suppress(StoreError):

@@ -3,25 +3,29 @@
 import asyncio
 import contextlib
 import random
+from functools import partial
 
 import otel_claude
 from otel_claude import LimitExceeded, Limits, StoreError
+from tests.clients.agents import Messages
 from tests.support import TOOLS, answer, params
 
-from .api import CLEAN, ESSAY, TIGHT, TOGGLED
+from . import commands
+from .api import CLEAN, COMMAND, ESSAY, ROUGH, TIGHT, TOGGLED
 from .clients import FAILURES
 
 USERS = ("ann", "bob", "cat", "dan")
-FEE = 0.002
+FEE, REFUND = 0.002, 0.0015
 LONG = 128_000
-_CREDIT = 0.2
-"""Enough for one of the long streams to finish, and not for three."""
-_CLIENTS = ("anthropic", "async anthropic", "httpx", "async httpx", "boto3", "aiobotocore")
+_CREDIT = 0.6
+"""Enough for three of the long streams to begin, and not for three to finish."""
+_CLIENTS = ("anthropic", "async anthropic", "httpx", "async httpx", "boto3", "aiobotocore", "gateway", "command")
 MUST_HAPPEN = (
     *(f"{client}, {how}" for client in _CLIENTS for how in ("plain", "streamed")),
     *("holds seen to grow", "long streams cut", "long streams read to their usage", "repeats"),
     *("batches read twice", "async batches read twice", f"fees of {CLEAN}", "rounds dispatched"),
     *("stopped by paused", "stopped by user", "stopped by tenant", "failed", "streams dropped", "runs cancelled"),
+    *(f"refunds of {CLEAN}", f"refunds of {ROUGH}", "gateways closed on a stream"),
 )
 
 
@@ -58,9 +62,12 @@ class Worker:
     def note_reply(self, name, form, reply, stream):
         """What to add to the history."""
         self.tally.add(f"{name}, {'streamed' if stream else 'plain'}")
-        if self.tenant != TOGGLED and self.dice.random() < 0.1:
+        if self.tenant not in (TOGGLED, COMMAND) and self.dice.random() < 0.1:
             otel_claude.charge(FEE, "ocr")
             self.tally.add(f"fees of {self.tenant}")
+            if self.dice.random() < 0.5:
+                otel_claude.charge(-REFUND, "refund")
+                self.tally.add(f"refunds of {self.tenant}")
         return form.answer(reply, failed=False)
 
     def essay(self, form):
@@ -96,19 +103,36 @@ class Worker:
 
 class Thread(Worker):
     def do_a_job(self):
-        jobs = [self.loop] * 6 + [self.dispatch] * 2
-        jobs += [self.write_essay, self.batch] if self.tenant == CLEAN else [self.drop] * 2
+        jobs = [self.loop] * 6 + [self.dispatch, self.loop_through_gateway] * 2
+        jobs += [self.write_essay, self.batch] if self.tenant == CLEAN else [self.drop, self.drop, self.close_gateway]
         with self.outcome():
             self.dice.choice(jobs)()
 
     def loop(self):
-        name, form, send = self.sender()
         with self.block():
-            messages = added = form.opening()
-            while added:
-                request, stream = self.next_request(form, messages)
-                added = self.note_reply(name, form, send(request, stream), stream)
-                messages = messages + added
+            self.converse(*self.sender())
+
+    def loop_through_gateway(self):
+        with self.block(), commands.gateway_to(self.clients.url) as url:
+            self.converse("gateway", Messages(), partial(commands.send, url))
+
+    def loop_through_command(self, url):
+        with self.outcome():
+            self.converse("command", Messages(), partial(commands.send, url))
+
+    def converse(self, name, form, send):
+        messages = added = form.opening()
+        while added:
+            request, stream = self.next_request(form, messages)
+            added = self.note_reply(name, form, send(request, stream), stream)
+            messages = messages + added
+
+    def close_gateway(self):
+        """As when a command exits in the middle of a reply."""
+        with self.block(), commands.gateway_to(self.clients.url) as url:
+            with commands.posted(url, params(tools=TOOLS, max_tokens=LONG), True) as response:
+                response.readline()
+            self.tally.add("gateways closed on a stream")
 
     def dispatch(self):
         with self.block():
