@@ -5,7 +5,7 @@
         Sender(turn, body, delivery).send() once for each HTTP request, which is an attempt:
             attempt.prepare(body)           reads the request, checks the limits, and prices it if a cap applies
             attempt.admit()                 takes a hold on every cap, or says how long to wait
-            attempt.send()                  makes the request fit the hold, and counts it as sent
+            attempt.leave()                 makes the request fit the hold, and counts it as sent
             sender.transmit()               really sends it
             sender.receive(attempt, ...)    reads the response, and calls:
                 attempt.settle(reply)       swaps the hold for the cost, and opens what the reply asks for
@@ -174,7 +174,7 @@ class Turn(Struct, eq=False):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._span_token is not None:
             scope.detach_span(self._span_token)
-        self.release(None if error is None else error_type(error))
+        self.finish_part(None if error is None else error_type(error))
 
     def heard(self, headers: Mapping[str, str]) -> None:
         """A response's headers say what is left of the rate limits. They are read only if somebody asks."""
@@ -188,7 +188,7 @@ class Turn(Struct, eq=False):
         with tracker.lock:
             self.unfinished += 1
 
-    def release(self, error: str | None) -> None:
+    def finish_part(self, error: str | None) -> None:
         """The client's call has returned, or one of its bodies has ended. The last of these ends the turn."""
         if self.generation != tracker.generation:
             return
@@ -270,7 +270,7 @@ class Sender(Struct, eq=False):
             attempt.prepare(self.body)
             while (pause := attempt.admit()) is not None:
                 wait([attempt.woken], pause)
-            with attempt.send():
+            with attempt.leave():
                 response = self.transmit()
             response = self._received(attempt, response)
         except BaseException as error:
@@ -284,7 +284,7 @@ class Sender(Struct, eq=False):
             attempt.prepare(self.body)
             while (pause := await attempt.async_admit()) is not None:
                 await finished(attempt.woken, pause)
-            with attempt.send():
+            with attempt.leave():
                 response = await self.transmit()
             response = self._received(attempt, response)
         except BaseException as error:
@@ -301,7 +301,7 @@ class Sender(Struct, eq=False):
         attempt.prepare(self.body, has_left=True)
         if attempt.admission is not None:
             attempt.admission.hold_nothing()
-        attempt.send()
+        attempt.leave()
         self._received(attempt, response)
 
     def _received(self, attempt: Attempt, response: Any) -> Any:
@@ -494,7 +494,7 @@ class Attempt(Struct, eq=False):
         assert self.admission is not None and self.admission.waiter is not None
         return self.admission.waiter.woken
 
-    def send(self) -> Self:
+    def leave(self) -> Self:
         """Change the request to fit its hold or a wrap-up, and count it. The client sends it inside the result."""
         turn, asked, admission = self.turn, self.request, self.admission
         plan = None if admission is None else admission.plan

@@ -97,7 +97,7 @@ class BodyWatch:
             if self in tracker.streams:
                 tracker.streams.discard(self)
                 try:
-                    self.turn.release(self._settle(error) or error)
+                    self.turn.finish_part(self._settle(error) or error)
                 finally:
                     self.is_open = False  # last, so that another thread's `end` returns only once it is settled
 
