@@ -175,7 +175,7 @@ def _plan(need: Need, rooms: Sequence[Room]) -> Plan:
         amounts[room.cap.unit] = min(amounts[room.cap.unit], room.unspent)
     for room in rooms:
         ceiling = room.cap.limit
-        if kind is Kind.SHARE and most > need.expected:  # a generous share stands until others have half of the spare
+        if need.kind is Kind.SHARE and most > need.expected:  # generous, so it stands until others have half the spare
             ceiling = min(ceiling, room.spent + room.held + max(amounts[room.cap.unit], room.spare // 2))
         ceilings.append(ceiling)
     return Plan(kind, most, held, (amounts[USD], amounts[TOKENS]), ceilings, lowered_by)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 
 import otel_claude
 from otel_claude import Budget, LimitExceeded, Limits
+from otel_claude.ledger.holds import Admission
 from otel_claude.testing import Call, FakeClaude, Reply
 from tests.engine.spending import ENDLESS, HUGE, OPUS, SPEED, ask, async_ask, connected
 from tests.support import MODEL, async_agent, eventually, finish, needs_sdk, params, start_program, user
@@ -49,6 +51,27 @@ def at_once(fake, questions, stream, **more):
             return await asyncio.gather(*calls, return_exceptions=True)
 
     return asyncio.run(main())
+
+
+def test_calls_that_all_saw_an_empty_cap_do_not_all_take_their_worst_case(seen, monkeypatch):
+    together, take, first_tries = threading.Barrier(8), Admission._take, set()
+
+    def take_together(admission, *given):
+        if admission not in first_tries:
+            first_tries.add(admission)
+            together.wait(10)
+        return take(admission, *given)
+
+    def script(request):
+        eventually(lambda: len(fake.requests) == 8, timeout=10)
+        return Reply()
+
+    has_short_replies()
+    monkeypatch.setattr(Admission, "_take", take_together)
+    fake = FakeClaude(script)
+    with otel_claude.run(limits=Limits(usd=20)), ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: fake.client(timeout=60).messages.create(**params(**HUGE)), range(8)))
+    assert [request.body["max_tokens"] for request in fake.requests].count(128_000) == 2
 
 
 @streamed_or_not
