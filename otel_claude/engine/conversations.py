@@ -78,6 +78,7 @@ class Ending(Struct, eq=False):
     """Its calls, unless it is final."""
     tried: Loop | None = None
     """That of the latest follow-up that got no whole reply."""
+    point: Point | None = None
 
 
 class Point(Struct, gc=False):
@@ -401,6 +402,7 @@ def _note_final_reply(turn: Turn, request: Request, reply: Reply) -> None:
         turn.ending = run.links.endings[keys[0]] = run.links.endings[keys[1]] = ending
         if not run.is_block and turn.setup.limits.usd is not None and transcript.blocks:
             _note_spent(turn, history, said)
+            ending.point = index.points[hash((history, said))]
         if run.links.unfinished and reply.text and turn.asks is None:
             _note_summary(turn, reply.text)
 
@@ -581,7 +583,8 @@ def _follow_up(turn: Turn, ending: Ending, sequel: Sequel) -> None:
     elif not turn.run.is_block:
         turn.run.observed.earlier_span = before.run.observed.span
         if ending.history != sequel.history or not _carry_known(turn.run, [(sequel.history, sequel.said)]):
-            _carry(turn.run, before.run.used[USD])
+            point = turn.run.goes_on_from = ending.point
+            _carry(turn.run, max(before.run.used[USD], point.usd if point else 0))
     if ending.round is None:  # else this may be a sub-agent that has been handed the history
         _let_go(turn, before)
 

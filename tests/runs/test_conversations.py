@@ -231,13 +231,13 @@ def ask_in_a_stream(fake, messages):
 @pytest.mark.parametrize(
     "send", [lambda *given: ask(*given, max_tokens=16_000), ask_in_a_stream], ids=["plain", "stream"]
 )
-@pytest.mark.parametrize("keeps_questions", [False, True])
-def test_a_new_message_after_a_cut_reply_brings_no_fresh_cap(send, keeps_questions):
+@pytest.mark.parametrize(("keeps_questions", "window"), [(False, 100), (True, 100), (False, 3)])
+def test_a_new_message_after_a_cut_reply_brings_no_fresh_cap(send, keeps_questions, window):
     fake, history = numbered(lambda n: Reply(f"Answer {n}.", output_tokens=2500)), []
     for number in range(40):
         history += user(f"Question {number}")
         try:
-            history.append(said(send(fake, history)))
+            history.append(said(send(fake, history[-window:])))
         except LimitExceeded:
             if not keeps_questions:
                 history.pop()
