@@ -39,6 +39,8 @@ def _watched(inner: Any, watch: BodyWatch) -> Generator[bytes, None, None]:
         watch.end(error_type(error))
         if error is watch.refusal:  # a caller that catches it may never close the response
             inner.close()
+        elif isinstance(error, Exception):  # what came before the connection broke
+            yield from watch.finish()
         raise
     yield from watch.finish()
     watch.resume()
@@ -60,6 +62,9 @@ async def _async_watched(inner: Any, watch: BodyWatch) -> AsyncGenerator[bytes, 
         if error is watch.refusal:
             await inner.aclose()
             await _charge_written(watch)
+        elif isinstance(error, Exception):
+            for piece in watch.finish():
+                yield piece
         raise
     finally:
         if hasattr(chunks, "aclose"):

@@ -43,7 +43,7 @@ _FEWEST_SET_ASIDE, _MOST_SET_ASIDE = 256, 65_536
 _AROUND_A_DELTA = 80  # the fewest bytes of its event that are not text
 _BYTES_A_TOKEN_IN_EVENTS = 25
 _REAL_WAIT = 0.01
-"""A read that takes longer than this has waited for the model, so nothing had piled up."""
+"""A read that takes longer than this has probably waited for the model."""
 _WAITING_DISPROVES = 10
 """A busy machine also makes a read slow. So a second of waiting takes back only this many of the reader's absence."""
 _MOST_GUESSED = 1 / 32
@@ -129,7 +129,7 @@ class ReplyWatch(BodyWatch):
         self._quote = attempt.admission.need.quote if attempt.admission else None
         self._writer = attempt.turn.setup.estimator.writer(attempt.request.model)
         self._progress = Progress()
-        self._is_thinking = reader.is_thinking
+        self._is_thinking, self._thought_unseen = reader.is_thinking, False
 
         # The reader alone writes the first three, so that a plain delta needs no lock.
         self.last_chunk_at = self._began_at = self._counted_at = self._review_at = monotonic()
@@ -167,8 +167,7 @@ class ReplyWatch(BodyWatch):
             return (chunk,)
         with self._lock:
             self._read(chunk)
-            if self._is_catching_up and waited > _REAL_WAIT:
-                self._count(has_caught_up=True)
+            if waited > _REAL_WAIT:
                 self._catch_up_until = 0
             if self._is_catching_up or self._size > self._review_size:
                 self._check()
@@ -277,7 +276,7 @@ class ReplyWatch(BodyWatch):
                 each = (more.nano - bare.nano) / (more.output - bare.output)
                 self._quote = Quote((bare.nano, bare.input), (each, 1), self._quote.allowance)
 
-    def _count(self, has_caught_up: bool = False) -> None:
+    def _count(self) -> None:
         """Bring the progress up to now. Silence counts only while the model thinks, or the reader is away."""
         now, reader, progress, writer = monotonic(), self._reader, self._progress, self._writer
         try:
@@ -292,15 +291,18 @@ class ReplyWatch(BodyWatch):
         waited = max(0, all_waited - self._waited_when_counted)
         arrived = writer.tokens(reader.answer_tokens - progress.answer) / writer.tokens_a_second
         elapsed = now - self._counted_at
-        if has_caught_up or waited > elapsed * _KEEPING_UP:
+        if waited > elapsed * _KEEPING_UP:
             unseen = max(0, progress.unseen_seconds + elapsed - waited - absence - arrived)
-            disproved = unseen if has_caught_up else min(unseen, waited * _WAITING_DISPROVES)
+            disproved = min(unseen, waited * _WAITING_DISPROVES)
         else:  # its short waits may be only a busy machine's
             unseen, disproved, waited = max(0, progress.unseen_seconds + elapsed - absence - arrived), 0, 0
         if self._is_thinking:
-            progress.thinking_seconds += waited + disproved
+            progress.thinking_seconds += waited
+        if self._is_thinking or self._thought_unseen:  # what the text does not account for went on thinking
+            progress.thinking_seconds += disproved
         progress.answer, progress.thought = reader.answer_tokens, reader.thought_tokens
         progress.unseen_seconds = unseen - disproved + absence
+        self._thought_unseen = (self._is_thinking or self._thought_unseen) and progress.unseen_seconds > _REAL_WAIT
         self._counted_at, self._waited_when_counted, self._is_thinking = now, all_waited, reader.is_thinking
 
     def _written(self, writer: Writer, most_unseen: int) -> int:

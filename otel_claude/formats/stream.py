@@ -15,7 +15,7 @@ from ..pricing.estimates import text_tokens
 from .encoding import Json, as_count, as_dict, as_list, as_text, decode, loads
 from .messages import Reply, ToolUse, error_type, read_body, read_reply, read_tool_use
 
-is_delta = re.compile(rb"event: ?content_block_delta\ndata:[^\n]*+\n\n").fullmatch
+is_delta = re.compile(rb"event: ?content_block_delta\ndata:.*+\n\n").fullmatch
 _EVENT_NAME = re.compile(rb"^event: ?(.*)$", re.MULTILINE)
 _DATA = re.compile(rb"\ndata: ?(.*)")  # a literal start is found many times faster than ^
 _EVENT_END = re.compile(rb"\n\r?\n|\r\r")

@@ -113,6 +113,25 @@ def test_a_stream_needs_no_room_for_its_whole_thinking_budget(seen, thought, out
     assert (type(last), fake.requests[0].body["max_tokens"], fake.usd <= 0.15) == (outcome, 32_000, True)
 
 
+def test_thinking_that_ends_while_the_reader_is_away_still_counts(capped):
+    fake = writer(thinking_tokens=4000)
+    with capped(0.1):
+        streams = begin(fake.client(), ENDLESS)
+        next(streams[0])
+        time.sleep(70)
+        (stop,) = read_in_turn(streams)
+    assert (type(stop), fake.usd <= 0.105) == (LimitExceeded, True)
+
+
+def test_a_slow_reader_gets_every_event_that_came_before_the_connection_broke(capped):
+    fake, events = writer(cut_after=10), []
+    with capped(0.1), pytest.raises((http.TransportError, anthropic.APIConnectionError)):
+        for event in begin(fake.client(), 400)[0]:
+            events.append(event)
+            time.sleep(3)
+    assert len(events) == 10
+
+
 def test_a_stream_outgrows_its_hold_into_what_others_hold_and_have_not_used(capped):
     fake = writer()
     with capped(0.22) as run:
