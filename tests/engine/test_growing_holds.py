@@ -115,8 +115,9 @@ def test_a_stream_needs_no_room_for_its_whole_thinking_budget(seen, thought, out
 
 def test_thinking_that_ends_while_the_reader_is_away_still_counts(capped):
     fake = writer(thinking_tokens=4000)
+    request = LONG | {"messages": user(str(ENDLESS)), "thinking": {"type": "enabled", "budget_tokens": 16_000}}
     with capped(0.1):
-        streams = begin(fake.client(), ENDLESS)
+        streams = [fake.client().messages.create(**request)]
         next(streams[0])
         time.sleep(70)
         (stop,) = read_in_turn(streams)
