@@ -14,6 +14,7 @@ import otel_claude
 from otel_claude.testing import Call, FakeClaude
 from otel_claude.testing.chat import ChatCompletions
 from otel_claude.testing.converse import Converse
+from otel_claude.testing.responses import Responses
 from tests.clients import wire
 
 from . import workloads
@@ -76,13 +77,22 @@ def growing_stream(deltas, is_async=False):
 
 
 def chat_stream(deltas):
-    form, body = ChatCompletions(), REQUEST | {"stream": True, "stream_options": {"include_usage": True}}
+    body = REQUEST | {"stream": True, "stream_options": {"include_usage": True}}
+    return relayed_stream(ChatCompletions(), body, "chat/completions", deltas)
+
+
+def responses_stream(deltas):
+    body = {"model": MODEL, "max_output_tokens": 1024, "input": SENTENCE, "stream": True}
+    return relayed_stream(Responses(), body, "responses", deltas)
+
+
+def relayed_stream(form, body, path, deltas):
     form.read(body)
     chunks = [chunk for event in events(deltas) for chunk in form.write_event(event)]
-    client, url = relay(lambda _: httpx.Response(200, headers=SSE, content=iter(chunks)))
+    client, _ = relay(lambda _: httpx.Response(200, headers=SSE, content=iter(chunks)))
 
     def call():
-        with client.stream("POST", url, json=body) as response:
+        with client.stream("POST", f"{URL}/v1/{path}", json=body) as response:
             assert sum(1 for _ in response.iter_lines()) > deltas
 
     return repeated(call)

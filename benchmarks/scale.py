@@ -6,7 +6,9 @@ import statistics
 import tempfile
 import time
 from contextlib import contextmanager
+from datetime import date, timedelta
 from functools import partial
+from pathlib import Path
 
 from prometheus_client import CollectorRegistry, generate_latest
 from typer.testing import CliRunner
@@ -80,6 +82,7 @@ ADDED = [
     ("growing hold, deltas", 500, features.growing_stream, near_a_budget, paired),
     ("growing hold, async, deltas", 500, partial(features.growing_stream, is_async=True), near_a_budget, paired),
     ("Chat stream, deltas", 500, features.chat_stream, plainly, paired),
+    ("Responses stream, deltas", 500, features.responses_stream, plainly, paired),
     ("Converse stream, deltas", 500, features.converse_stream, plainly, paired),
     ("cached history, messages", 200, features.cached_history, plainly, paired),
     ("Chat history, messages", 200, features.chat_history, plainly, paired),
@@ -131,7 +134,25 @@ def commands(tenants, on_redis):
         yield run
 
 
+@contextmanager
+def reconciling(rows):
+    """Gives a function that sets a cost file of that many rows, over the last month, beside a small ledger."""
+    days = [date.today() - timedelta(days=ago) for ago in range(31)]
+    lines = [f"{days[row % 31]},Claude Sonnet 4.6,key {row // 31},0.04\n" for row in range(rows)]
+    with tempfile.TemporaryDirectory() as folder:
+        url, costs = f"sqlite://{folder}/ledger.db", Path(folder, "costs.csv")
+        costs.write_text("".join(["usage_date_utc,model,api_key,cost_usd\n", *lines]))
+        with budgeted(url)():
+            workloads.plain_call()(1)
+
+        def run():
+            assert "gap_usd" in CliRunner().invoke(cli.app, ["reconcile", str(costs), "--store", url, "--json"]).stdout
+
+        yield run
+
+
 OWN = [
+    ("reconcile, rows", 10_000, reconciling),
     ("scrape, tools", 20, partial(collection, is_scrape=True)),
     ("OpenTelemetry collection, tools", 20, partial(collection, is_scrape=False)),
     ("budgets and spend, SQLite, tenants", 500, partial(commands, on_redis=False)),
