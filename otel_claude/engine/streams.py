@@ -129,7 +129,9 @@ class ReplyWatch(BodyWatch):
         self._quote = attempt.admission.need.quote if attempt.admission else None
         self._writer = attempt.turn.setup.estimator.writer(attempt.request.model)
         self._progress = Progress()
-        self._is_thinking, self._thought_unseen = reader.is_thinking, False
+        self._is_thinking = reader.is_thinking
+        self._may_be_thought = 0.0
+        """The unseen seconds from before the thinking ended. Those that no text accounts for were spent on it."""
 
         # The reader alone writes the first three, so that a plain delta needs no lock.
         self.last_chunk_at = self._began_at = self._counted_at = self._review_at = monotonic()
@@ -297,12 +299,14 @@ class ReplyWatch(BodyWatch):
         else:  # its short waits may be only a busy machine's
             unseen, disproved, waited = max(0, progress.unseen_seconds + elapsed - absence - arrived), 0, 0
         if self._is_thinking:
-            progress.thinking_seconds += waited
-        if self._is_thinking or self._thought_unseen:  # what the text does not account for went on thinking
-            progress.thinking_seconds += disproved
+            progress.thinking_seconds += waited + disproved
+            self._may_be_thought = unseen - disproved + absence
+        else:
+            thought = min(disproved, self._may_be_thought)
+            progress.thinking_seconds += thought
+            self._may_be_thought = min(self._may_be_thought - thought, unseen - disproved)
         progress.answer, progress.thought = reader.answer_tokens, reader.thought_tokens
         progress.unseen_seconds = unseen - disproved + absence
-        self._thought_unseen = (self._is_thinking or self._thought_unseen) and progress.unseen_seconds > _REAL_WAIT
         self._counted_at, self._waited_when_counted, self._is_thinking = now, all_waited, reader.is_thinking
 
     def _written(self, writer: Writer, most_unseen: int) -> int:

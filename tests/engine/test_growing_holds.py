@@ -124,6 +124,17 @@ def test_thinking_that_ends_while_the_reader_is_away_still_counts(capped):
     assert (type(stop), fake.usd <= 0.105) == (LimitExceeded, True)
 
 
+def test_a_slow_readers_later_pauses_are_not_taken_for_thinking(seen):
+    def billed(thought):
+        fake = writer(thinking_tokens=thought)
+        FakeClaude().client().messages.create(**params())
+        with otel_claude.run(limits=Limits(usd=0.22)):
+            read_in_turn(begin(fake.client(), *[ENDLESS] * 3), pause=0.5)
+        return fake.usd
+
+    assert billed(thought=100) == pytest.approx(billed(thought=0), rel=0.05)
+
+
 def test_a_slow_reader_gets_every_event_that_came_before_the_connection_broke(capped):
     fake, events = writer(cut_after=10), []
     with capped(0.1), pytest.raises((http.TransportError, anthropic.APIConnectionError)):
