@@ -758,12 +758,7 @@ def must_refuse(step: str, error: Exception, setup: Setup, origin: Origin | None
 
     With no `origin`, even the call's run is unknown, so any cap counts.
     """
-    if origin is None:
-        is_capped = setup.limits.has_cap or any(block.has_cap(setup.limits) for block in list(tracker.blocks))
-    elif origin.run is None:
-        is_capped = setup.limits.has_cap
-    else:
-        is_capped = origin.run.has_cap(setup.limits)
-    is_capped = is_capped or setup.has_budgets
+    possible_runs = [None, *tracker.blocks] if origin is None else [origin.run]
+    is_capped = any(map(setup.is_capped, possible_runs))
     report_fault(step, error, "the call is refused" if is_capped else "the call goes on")
     return is_capped

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from decimal import Decimal
 from numbers import Integral, Real
+from urllib.parse import urlsplit
 
 VARIABLE_PREFIX = "OTEL_CLAUDE_"
 
@@ -24,3 +25,11 @@ def amount(name: str, value: object, *, whole: bool = False) -> float:
 def choice(name: str, value: object, *allowed: str | None) -> None:
     if value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r:.40}")
+
+
+def is_url(text: object) -> bool:
+    try:
+        url = urlsplit(text if isinstance(text, str) else "")
+        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False

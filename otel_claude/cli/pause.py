@@ -13,7 +13,7 @@ from ..ledger import history
 from ..ledger.controls import RUN_ID, Pause, Pauses, checked_pause, described, set_paused
 from ..ledger.stores.base import Store
 from .store import ConfigOption, StoreOption, checked_url, opened, shown
-from .terminal import escaped, fail, print_json, warn
+from .terminal import bad_options, escaped, fail, print_json, warn
 
 _MOST_SHOWN = 20
 _Labels = Annotated[
@@ -81,7 +81,5 @@ def parsed_labels(pairs: list[str] | None) -> dict[str, str]:
             fail(f"give each label with its value, as in tenant=acme, not {pair[:80]!r}", 2)
         if labels.setdefault(name, value) != value:
             fail(f"no call has two values of {name[:80]!r}. Give one to each command", 2)
-    try:
+    with bad_options():
         return checked_pause(labels)
-    except ValueError as error:
-        fail(str(error), 2)

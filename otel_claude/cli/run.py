@@ -23,6 +23,7 @@ from ..clients.gateway.claude_code import Launch
 from ..clients.gateway.upstreams import Unroutable
 from ..context import block, origin
 from ..enclosing import Enclosing, record_name, store_name
+from ..engine.inputs import SUBSCRIPTION_LOGIN
 from ..instrumentor import install
 from ..ledger.budgets import stored_key
 from ..ledger.stores.base import StoreError
@@ -30,7 +31,7 @@ from ..runs.limits import Limits
 from ..settings import Settings
 from ..stop import LimitExceeded
 from .store import ConfigOption, read_settings
-from .terminal import counted, dollars, escaped, fail, warn
+from .terminal import bad_options, counted, dollars, escaped, fail, warn
 
 STOPPED, CANNOT_START, NOT_EXECUTABLE, NOT_FOUND = 124, 125, 126, 127  # as `timeout` has them
 
@@ -64,10 +65,8 @@ def run(
         fail(f"--usd must be a number of dollars, 0 or more, not {usd}", 2)
     limits = None if usd is None else Limits(usd=usd)
     settings = read_settings(config, limits=limits, record=record, store=store)
-    try:
+    with bad_options():
         this_run = block.run(name or Path(command[0]).stem, tenant=tenant, session=session, labels=_labels(label))
-    except ValueError as error:
-        fail(str(error), 2)
     try:
         install(settings)
     except (ValueError, OSError, ImportError, StoreError) as error:
@@ -109,7 +108,7 @@ class Program(Gateway):
     def context_for(self, headers: Mapping[str, str], body: bytes) -> Context:
         if claude_code.SESSION_HEADER not in headers:
             return self._context
-        self.has_subscription |= headers.get("authorization", "").startswith("Bearer sk-ant-oat")
+        self.has_subscription |= headers.get("authorization", "").startswith(SUBSCRIPTION_LOGIN)
         return self._sub_agents.context_for(self._context, headers, body) or self._context
 
     def check(self, headers: Mapping[str, str]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ..engine.inputs import ANTHROPIC, BEDROCK, SUBSCRIPTION, VERTEX, Endpoint
+from ..engine.inputs import ANTHROPIC, BEDROCK, SUBSCRIPTION, SUBSCRIPTION_LOGIN, VERTEX, Endpoint
 from ..engine.setup import installed
 from ..faults import log_once, report_fault
 from ..formats import apis
@@ -212,7 +212,7 @@ class WireEndpoint(Endpoint, kw_only=True):
     def sign_in(self, key: str) -> None:
         """`key` is an API key or an Authorization header, of which only a hash is kept."""
         self.credential = hash(key.partition("/")[0] if key.startswith("AWS4") else key)  # a signature is new each time
-        self.is_subscription = key.startswith("Bearer sk-ant-oat")
+        self.is_subscription = key.startswith(SUBSCRIPTION_LOGIN)
 
     def billed_by(self) -> str:
         return SUBSCRIPTION if self.is_subscription else Endpoint.billed_by(self)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 ANTHROPIC, BEDROCK, VERTEX = "anthropic", "aws.bedrock", "gcp.vertex_ai"
 SUBSCRIPTION = "subscription"
+SUBSCRIPTION_LOGIN = "Bearer sk-ant-oat"
+"""How its Authorization header begins."""
 ANTHROPICS_HOSTS = ("", "api.anthropic.com", "localhost", "127.0.0.1", "::1", "fake-claude.invalid")
 """A proxy on this machine is taken to pass calls on under the user's own key."""
 

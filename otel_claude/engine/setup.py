@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ..ledger.accounts import Accounts
     from ..pricing.rates import PriceList
     from ..runs.limits import Limits
+    from ..runs.state import RunState
     from .reports import Observer, Tracing
 
 
@@ -37,6 +38,12 @@ class Setup(Struct, frozen=True, kw_only=True):
     @property
     def has_budgets(self) -> bool:
         return self.accounts is not None and bool(self.accounts.budgets)
+
+    def is_capped(self, run: RunState | None) -> bool:
+        """Whether a cap or a budget applies to a call in that run, or outside any."""
+        if run is None:
+            return self.has_budgets or self.limits.has_cap
+        return self.has_budgets or run.has_cap(self.limits)
 
 
 class Installed:

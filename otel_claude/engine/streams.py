@@ -293,11 +293,10 @@ class ReplyWatch(BodyWatch):
         waited = max(0, all_waited - self._waited_when_counted)
         arrived = writer.tokens(reader.answer_tokens - progress.answer) / writer.tokens_a_second
         elapsed = now - self._counted_at
-        if waited > elapsed * _KEEPING_UP:
-            unseen = max(0, progress.unseen_seconds + elapsed - waited - absence - arrived)
-            disproved = min(unseen, waited * _WAITING_DISPROVES)
-        else:  # its short waits may be only a busy machine's
-            unseen, disproved, waited = max(0, progress.unseen_seconds + elapsed - absence - arrived), 0, 0
+        if waited <= elapsed * _KEEPING_UP:  # its short waits may be only a busy machine's
+            waited = 0
+        unseen = max(0, progress.unseen_seconds + elapsed - waited - absence - arrived)
+        disproved = min(unseen, waited * _WAITING_DISPROVES)
         if self._is_thinking:
             progress.thinking_seconds += waited + disproved
             self._may_be_thought = unseen - disproved + absence

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
-from urllib.parse import urlsplit
 
 from opentelemetry import metrics, trace
 
 from .. import forks
+from ..checks import is_url
 from ..faults import log_once
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Target(NamedTuple):
 
 
 def check_endpoint(endpoint: object) -> None:
-    if endpoint is not None and not _is_url(endpoint):
+    if endpoint is not None and not is_url(endpoint):
         raise ValueError("otlp_endpoint must be an http:// or https:// URL, such as http://localhost:4318")
 
 
@@ -96,14 +96,6 @@ def _choices(name: str, known: tuple[str, ...]) -> list[str]:
 
 def _variable(name: str) -> str:
     return os.environ.get(name, "").strip()
-
-
-def _is_url(text: object) -> bool:
-    try:
-        url = urlsplit(text if isinstance(text, str) else "")
-        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
-    except ValueError:
-        return False
 
 
 class Exporters:

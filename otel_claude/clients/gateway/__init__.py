@@ -89,10 +89,7 @@ class Gateway:
 
 def is_capped() -> bool:
     """Whether a cap or a budget applies to the running code."""
-    setup, run = installed.latest, origin().run
-    if run is None:
-        return setup.has_budgets or setup.limits.has_cap
-    return setup.has_budgets or run.has_cap(setup.limits)
+    return installed.latest.is_capped(origin().run)
 
 
 def seconds_to_retry(stop: LimitExceeded) -> int | None:

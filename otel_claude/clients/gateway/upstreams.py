@@ -11,6 +11,8 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from ...checks import is_url
+
 Env = Mapping[str, str]
 
 BASE_URL = "ANTHROPIC_BASE_URL"
@@ -73,7 +75,7 @@ class Upstream:
         self.given = env.get(api.variable, "").strip().rstrip("/").removesuffix("/v1/messages")
         if api.name == "bedrock" and not self.given:
             self.given = env.get("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "").rstrip("/")
-        if not _is_url(self.given or api.address):
+        if not is_url(self.given or api.address):
             raise Unroutable(f"{api.variable} must be an http:// or https:// URL")
         if api.name == "foundry" and not (self.given or env.get("ANTHROPIC_FOUNDRY_RESOURCE")):
             raise Unroutable(f"Foundry needs ANTHROPIC_FOUNDRY_RESOURCE or {api.variable}")
@@ -85,7 +87,7 @@ class Upstream:
             raise Unroutable("requests to AWS are signed with botocore, which is missing: install otel-claude[bedrock]")
         self._aws: Any = None
         self._proxies: dict[tuple[str, str], str | None] = {}
-        if (proxy := self.proxy(*urlsplit(self.given or api.address)[:2])) and not _is_url(proxy):
+        if (proxy := self.proxy(*urlsplit(self.given or api.address)[:2])) and not is_url(proxy):
             raise Unroutable("the gateway can use only an http:// or https:// proxy")
 
     def url(self, path: str, headers: Mapping[str, str]) -> str:
@@ -212,14 +214,6 @@ def _is_listed(host: str, env: Env) -> bool:
     from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
     return bool(proxy_bypass_environment(host, {"no": _either_case(env, "no_proxy")}))
-
-
-def _is_url(text: str) -> bool:
-    try:
-        url = urlsplit(text)
-        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
-    except ValueError:
-        return False
 
 
 def _vertex_address(regional: str, path: str) -> str:
