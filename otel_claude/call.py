@@ -2,7 +2,7 @@
 
     turn = Turn.begin(endpoint_of, body)    finds the call's conversation and its run
     with turn:                              the client's whole call, with its retries
-        Sender(turn, body, delivery).send() once for each HTTP request, which is an attempt:
+        Sender(turn, body, ...).send()      once for each HTTP request, which is an attempt:
             attempt.prepare(body)           reads the request, checks the limits, and prices it if a cap applies
             attempt.admit()                 takes a hold on every cap, or says how long to wait
             attempt.leave()                 makes the request fit the hold, and counts it as sent
@@ -29,7 +29,7 @@ from concurrent.futures import Future, wait
 from contextvars import ContextVar, Token, copy_context
 from enum import Enum, auto
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -38,7 +38,7 @@ from . import background
 from .context import scope
 from .engine import conversations, rounds, runs, stops, wrap_up
 from .engine.conversations import Ending
-from .engine.inputs import ANTHROPIC, Delivery, Endpoint, Origin
+from .engine.inputs import ANTHROPIC, Endpoint, Origin
 from .engine.reports import WARN, AttemptReport, ObservedTurn, Standing, Streaking, TurnReport
 from .engine.setup import Setup, installed
 from .faults import contained, report_fault
@@ -237,13 +237,36 @@ class Turn(Struct, eq=False):
 class Sender(Struct, eq=False):
     """Takes one request through its attempt. All the waiting is here, and is all that sync and async differ in.
 
-    A client's subclass has the methods that know its library.
+    A client's subclass has the methods that know its library. Its properties decide what the request may hold.
     """
 
     turn: Turn
     body: Json
     """In the Messages format, as plain data."""
-    delivery: Delivery
+    is_async: bool
+    is_stream: bool
+    can_close: bool
+    """Whether it is a stream that we can watch, and whose bill stops when it is closed."""
+    ends_at_stop_reason: ClassVar[bool] = False
+    """Whether the caller may ignore an error after a stream's stop reason, so that a refusal must come before it."""
+
+    @property
+    def can_change(self) -> bool:
+        """False for a body that is signed already."""
+        return True
+
+    @property
+    def can_repeat(self) -> bool:
+        """Whether the client reads the reply whole, and may send the request again unseen by its caller."""
+        return False
+
+    @property
+    def timeout(self) -> float | None:
+        return None
+
+    def chat_span(self) -> Any:
+        """The client's own span for the call, if it makes one. The engine only hands it on."""
+        return None
 
     def change(self, changes: Json) -> None:
         """Replace these fields of the request, which are named as in the Messages format."""
@@ -265,7 +288,7 @@ class Sender(Struct, eq=False):
 
     def send(self, repeats: Reply | None = None) -> Any:
         """If the reply is cut by the share that was held for it, a second attempt asks again, with it as `repeats`."""
-        attempt = Attempt(self, self.turn, self.delivery, repeats)
+        attempt = Attempt(self, self.turn, repeats)
         try:
             attempt.prepare(self.body)
             while (pause := attempt.admit()) is not None:
@@ -279,7 +302,7 @@ class Sender(Struct, eq=False):
         return response if attempt.dropped is None else self.send(attempt.dropped)
 
     async def async_send(self, repeats: Reply | None = None) -> Any:
-        attempt = Attempt(self, self.turn, self.delivery, repeats)
+        attempt = Attempt(self, self.turn, repeats)
         try:
             attempt.prepare(self.body)
             while (pause := await attempt.async_admit()) is not None:
@@ -297,7 +320,7 @@ class Sender(Struct, eq=False):
 
     def charge(self, response: Any) -> None:
         """In place of `send`, for a request that left without us, and can only be charged."""
-        attempt = Attempt(self, self.turn, self.delivery)
+        attempt = Attempt(self, self.turn)
         attempt.prepare(self.body, has_left=True)
         if attempt.admission is not None:
             attempt.admission.hold_nothing()
@@ -342,7 +365,6 @@ class Attempt(Struct, eq=False):
 
     sender: Sender
     turn: Turn
-    delivery: Delivery
     repeats: Reply | None = None
     """The dropped reply that this attempt asks for again."""
     state: State = State.NEW
@@ -399,9 +421,10 @@ class Attempt(Struct, eq=False):
             self._fail_closed("Checking the limits", error)
 
     def _read_first(self, body: Json, request: Request) -> None:
-        turn = self.turn
+        turn, sender = self.turn, self.sender
         turn.request = request
-        turn.setup.tracing.begin_chat(turn.observed, turn.endpoint, request, self.delivery, turn.started_at)
+        span = sender.chat_span()
+        turn.setup.tracing.begin_chat(turn.observed, turn.endpoint, request, sender.is_stream, span, turn.started_at)
         try:
             if turn.answers is not None or turn.tail.result_ids or turn.tail.ignored_tool is not None:
                 rounds.take_results(turn, body, request)
@@ -422,7 +445,7 @@ class Attempt(Struct, eq=False):
         """Sets up the admission, if a cap or the ledger applies. `watched` caps are those that only warn."""
         turn, request, prompt = self.turn, self.request, self.prompt
         setup, limits = turn.setup, turn.limits
-        if limits.reply_tokens is not None and limits.on_limit != WARN and self.delivery.can_change:
+        if limits.reply_tokens is not None and limits.on_limit != WARN and self.sender.can_change:
             self._most = min(self._most, max(limits.reply_tokens, request.thinking_budget + 1))
         # A wrap-up or a resume is not sent as it was measured, so nothing is known of its cache.
         if prompt.ttl and prompt is turn.prompt and turn.wraps_up is None:
@@ -435,7 +458,7 @@ class Attempt(Struct, eq=False):
             self._least = need.quote.amounts(need.fewest)
             stops.warn_if_short(turn, watched, self._least)
         if caps or setup.accounts:
-            self.admission = Admission(turn, self.delivery, request.model, caps, need)
+            self.admission = Admission(turn, self.sender, request.model, caps, need)
 
     def _need(self) -> Need:
         """Prices the request, and chooses its kind of hold.
@@ -443,22 +466,22 @@ class Attempt(Struct, eq=False):
         A stream that can be closed starts small and grows. A plain call that is safe to repeat may hold only a share,
         which it sends as its `max_tokens`. Any other call holds its worst case.
         """
-        turn, request, delivery, most = self.turn, self.request, self.delivery, self._most
+        turn, request, sender, most = self.turn, self.request, self.sender, self._most
         cached = NOTHING_CACHED if self._layout is None else turn.setup.prefixes.known(self._layout, time.time())
         price = quote(turn.setup.prices, request, self.prompt, turn.endpoint, cached)
         recent = turn.setup.estimator.longest(turn.run.name)
         expected = max(SHORTEST_EXPECTED + request.thinking_budget, _FIRST_SHARE if recent is None else 2 * recent)
         # With room for less than the agent's usual reply, this one would be paid for and cut.
         fewest, kind = min(most, max(request.fewest_tokens, min(recent or 0, SHORTEST_GUESS))), Kind.WORST_CASE
-        if not delivery.can_change:
+        if not sender.can_change:
             fewest = most
         elif self.repeats is not None:  # asking again for no more than last time would only pay for the same cut
             fewest = min(most, self.repeats.usages[-1].output + fewest)
         elif turn.setup.holds_worst_case:
             pass
-        elif delivery.can_close:
+        elif sender.can_close:
             kind, expected, fewest = Kind.GROWING, min(expected, _FIRST_HOLD), min(fewest, SHORTEST_EXPECTED)
-        elif not delivery.is_stream and delivery.can_repeat and request.is_repeatable:
+        elif sender.can_repeat and request.is_repeatable:
             kind = Kind.SHARE
         worst, is_repeat = price.with_allowance(most), self.repeats is not None
         return Need(price, most, worst, fewest, request.fewest_tokens, kind, expected, is_repeat)
@@ -522,7 +545,7 @@ class Attempt(Struct, eq=False):
 
     def _change(self, most: int, plan: Plan | None) -> None:
         turn, asked, changes = self.turn, self.request, {}
-        if turn.wraps_up is not None and self.delivery.can_change:
+        if turn.wraps_up is not None and self.sender.can_change:
             changes = wrap_up.changes(turn, asked)
         if most < asked.max_tokens or self.repeats is not None:
             changes["max_tokens"] = most
@@ -560,7 +583,7 @@ class Attempt(Struct, eq=False):
 
     def cannot_close(self) -> None:
         """The response has shown that closing it would not stop its bill."""
-        self.delivery = replace(self.delivery, can_close=False)
+        self.sender.can_close = False
         if self.admission is not None and self.hold is not None and self.hold.firm is not None:
             self.hold.resize(self.admission.need.quote.with_allowance(self.request.max_tokens), None)
 
@@ -605,9 +628,9 @@ class Attempt(Struct, eq=False):
 
     def lose(self, error: str | None) -> None:
         """No reply came, though the API may have done the work."""
-        if self.delivery.can_close:  # a stream begins as soon as the model does
+        if self.sender.can_close:  # a stream begins as soon as the model does
             output = Output(0)
-        elif self.delivery.can_repeat and self.request.is_repeatable:  # it may have been written to its share's end
+        elif self.sender.can_repeat and self.request.is_repeatable:  # it may have been written to its share's end
             output = Output(self.after_hanging_up(self._by_the_clock()), self.request.max_tokens)
         else:
             output = Output(self.after_hanging_up(self._by_the_clock()))
@@ -638,7 +661,7 @@ class Attempt(Struct, eq=False):
 
     def after_hanging_up(self, so_far: int) -> int:
         """The output to charge for. A reply that is not stopped by that is billed whole."""
-        if self.delivery.can_close:
+        if self.sender.can_close:
             return so_far
         return so_far + self.turn.setup.estimator.unseen_rest(self.turn.run.name)
 
@@ -671,7 +694,7 @@ class Attempt(Struct, eq=False):
             return
         try:
             write = self.admission.settle(cost, paid)
-            if write is not None and self.delivery.is_async and self.admission.blocks:
+            if write is not None and self.sender.is_async and self.admission.blocks:
                 self.written = in_background(contained(write))
             elif write is not None:
                 write()
@@ -684,7 +707,7 @@ class Attempt(Struct, eq=False):
             turn.reply = reply
         try:
             conversations.follow(turn, self.request, reply, paid, self._early_uses, self.sent_at)
-            if turn.wraps_up is not None and reply.complete and self.delivery.can_change:
+            if turn.wraps_up is not None and reply.complete and self.sender.can_change:
                 turn.loop.wrap_up = WrapUp.ANSWERED
             if plan is not None and (room := plan.lowered_by) is not None and reply.stop_reason == "max_tokens":
                 spent = room.spent + (paid.nano, paid.input + paid.output)[room.cap.unit]

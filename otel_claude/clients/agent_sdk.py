@@ -30,7 +30,7 @@ from ..context import origin
 from ..context.block import Run
 from ..context.scope import attach_span, current_span
 from ..engine import conversations, tools
-from ..engine.inputs import ANTHROPIC, BEDROCK, Delivery, Endpoint
+from ..engine.inputs import ANTHROPIC, BEDROCK, Endpoint
 from ..engine.rounds import TOOL_ERROR
 from ..engine.setup import installed
 from ..faults import contained
@@ -329,8 +329,9 @@ class _WatchedTransport(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 
 class _Totals(Sender):
-    def change(self, changes: Json) -> None:
-        pass
+    @property
+    def can_change(self) -> bool:
+        return False
 
     def receive(self, attempt: Attempt, response: Json) -> None:
         attempt.settle(replace(read_reply(response), measured=True, context=None), None)
@@ -343,7 +344,8 @@ def _charge(model: str, counts: Counter[str]) -> None:
     body, provider = {"model": model, "max_tokens": 0, "messages": []}, BEDROCK if "anthropic." in model else ANTHROPIC
     if (turn := Turn.begin(partial(Endpoint, provider), body)) is not None:
         with turn:
-            _Totals(turn, body, Delivery(can_change=False)).charge({"model": model, "content": [], "usage": usage})
+            sender = _Totals(turn, body, is_async=False, is_stream=False, can_close=False)
+            sender.charge({"model": model, "content": [], "usage": usage})
 
 
 def _here() -> Context:

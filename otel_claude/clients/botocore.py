@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 from .. import hooks
 from ..call import Attempt, Sender, Turn, sending
 from ..context.scope import note_stream
-from ..engine.inputs import BEDROCK, Delivery
+from ..engine.inputs import BEDROCK
 from ..engine.streams import ReplyWatch
 from ..formats.encoding import Json, as_dict, decode
 from ..formats.errors import error_type, is_gateways_timeout, may_be_billed, status_type
@@ -92,16 +92,10 @@ def _get_response(client: Any, kind: type[BotocoreSender], request: Any, operati
         return send(request)
     key = request.headers.get("Authorization", "")
     call.endpoint.sign_in(key.decode("latin-1") if isinstance(key, bytes) else key)
-    delivery = Delivery(
-        is_async=kind is AiobotocoreSender,
-        is_stream=call.wire.is_stream,
-        can_change=bool(call.wire.sent),
-        can_repeat=not call.wire.is_stream,
-        timeout=context["client_config"].read_timeout,
-    )
+    wire, is_async = call.wire, kind is AiobotocoreSender
     sign = partial(client.create_request, operation_model=operation_model)
-    sender = kind(call.turn, call.wire.body, delivery, call, request, sign, send)
-    return sender.async_send() if delivery.is_async else sender.send()
+    sender = kind(call.turn, wire.body, is_async, wire.is_stream, False, call, request, sign, send)
+    return sender.async_send() if is_async else sender.send()
 
 
 class BotocoreSender(Sender):
@@ -117,13 +111,26 @@ class BotocoreSender(Sender):
     _hides_thinking: bool = False
     """Thinking that follows words of ours would be rejected in the caller's history, which lacks them."""
 
+    @property
+    def can_change(self) -> bool:
+        return bool(self._call.wire.sent)
+
+    @property
+    def can_repeat(self) -> bool:
+        return not self.is_stream
+
+    @property
+    def timeout(self) -> float | None:
+        seconds: float | None = self._call.unsigned["context"]["client_config"].read_timeout
+        return seconds
+
     def change(self, changes: Json) -> None:
         self._hides_thinking = self._call.wire.spoils_thinking(changes)
         self._changed = self._call.unsigned | {"body": self._call.wire.changed(changes)}
 
     def transmit(self) -> Any:
         answer, _ = response = self._send(self._request if self._changed is None else self._sign(self._changed))
-        if answer is not None and not self.delivery.is_stream:
+        if answer is not None and not self.is_stream:
             http, parsed = answer
             body = parsed.get("body")
             self._content = content = http.content if body is None else body.read()
@@ -150,11 +157,11 @@ class BotocoreSender(Sender):
                 message["content"] = [block for block in message["content"] if "reasoningContent" not in block]
         else:
             events = parsed.get("stream") or parsed["body"]
-            tap = _AiohttpTap if self.delivery.is_async else _Urllib3Tap
+            tap = _AiohttpTap if self.is_async else _Urllib3Tap
             watch = ReplyWatch(attempt, api.stream_reader(attempt.saw_tool_use))
             events._raw_stream = tap(_Body(events._raw_stream), watch)
             if self._hides_thinking:
-                events._event_generator = _without_thinking(events._event_generator, self.delivery.is_async)
+                events._event_generator = _without_thinking(events._event_generator, self.is_async)
             if attempt.hold is not None:
                 note_stream(attempt.hold)
         return response
@@ -164,7 +171,7 @@ class AiobotocoreSender(BotocoreSender):
     async def transmit(self) -> Any:
         request = self._request if self._changed is None else await self._sign(self._changed)
         answer, _ = response = await self._send(request)
-        if answer is not None and not self.delivery.is_stream:
+        if answer is not None and not self.is_stream:
             http, parsed = answer
             body = parsed.get("body")
             self._content = content = await (http.content if body is None else body.read())

@@ -7,12 +7,12 @@ import sys
 import time
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, ClassVar
 
 from .. import hooks
 from ..call import Attempt, Sender, Turn, sending
 from ..context import origin
-from ..engine.inputs import Delivery, Origin
+from ..engine.inputs import Origin
 from ..faults import contained
 from ..formats.encoding import Json
 from ..formats.errors import status_type
@@ -116,28 +116,19 @@ def _begin(original: Function, client: Any, request: Any, kwargs: Kwargs, is_asy
     call = recognise(_server(request.url), request.url.path, getattr(request, "_content", None))  # an upload has none
     if call is None:
         return None
-    headers = dict(request.headers.items())
-    if (turn := Turn.begin(partial(_endpoint, call, request.url, headers), call.body)) is None:
+    if (turn := Turn.begin(partial(_endpoint, call, request), call.body)) is None:
         return None
-    is_whole = not (call.is_stream or kwargs.get("stream"))
-    delivery = Delivery(
-        is_async=is_async,
-        is_stream=call.is_stream,
-        can_change=bool(call.sent) and not _is_signed(headers),
-        can_repeat=is_whole and not (call.limit_sets_thinking or "idempotency-key" in headers),
-        can_close=call.is_stream and responses.can_close(client, turn.endpoint, call.sent),
-        ends_at_stop_reason=True,  # LiteLLM does
-        timeout=request.extensions.get("timeout", {}).get("read"),
-    )
+    can_close = call.is_stream and responses.can_close(client, turn.endpoint, call.sent)
     options = {name: value for name, value in kwargs.items() if name != "request"}
     if call.is_stream:  # so that we see it as it comes, even where the caller reads it whole
         options["stream"] = True
         if client is not None:
             responses.watch_beneath_hooks(client, is_async)
-    return HttpxSender(turn, call.body, delivery, call, request, partial(original, **options), client)
+    send, is_whole = partial(original, **options), not options.get("stream")
+    return HttpxSender(turn, call.body, is_async, call.is_stream, can_close, call, request, send, client, is_whole)
 
 
-def _is_signed(headers: dict[str, str]) -> bool:
+def _is_signed(headers: Any) -> bool:
     """Gateways each have a header of their own for that, so any whose name suggests it counts."""
     scheme, _, credentials = headers.get("authorization", "").partition(" ")
     return _SIGNS.search(" ".join([*headers, scheme.lower() if credentials else ""])) is not None
@@ -154,19 +145,20 @@ def _charge(request: Any, place: Origin | None, at: int, is_async: bool, respons
     call = recognise(_server(request.url), request.url.path, request.content, is_claudes=True)
     if call is None:
         return
-    endpoint = partial(_endpoint, call, request.url, dict(request.headers.items()))
-    if (turn := Turn.begin(endpoint, call.body, origin=place, at=at)) is not None:
-        delivery = Delivery(is_async=is_async, is_stream=call.is_stream, can_change=False)
+    if (turn := Turn.begin(partial(_endpoint, call, request), call.body, origin=place, at=at)) is not None:
         with turn:
-            HttpxSender(turn, call.body, delivery, call, request, lambda _: response).charge(response)
+            _LateSender(turn, call.body, is_async, call.is_stream, False, call, request, lambda _: response).charge(
+                response
+            )
 
 
 def _server(url: Any) -> tuple[str, int]:
     return url.host, url.port or (80 if url.scheme == "http" else 443)
 
 
-def _endpoint(call: WireCall, url: Any, headers: dict[str, str]) -> WireEndpoint:
-    endpoint = WireEndpoint(*platform_of(call, url.host, url.path), call=call)
+def _endpoint(call: WireCall, request: Any) -> WireEndpoint:
+    endpoint = WireEndpoint(*platform_of(call, request.url.host, request.url.path), call=call)
+    headers = dict(request.headers.items())
     if key := next(filter(None, map(headers.get, _KEYS)), None):
         endpoint.sign_in(key)
     return endpoint
@@ -177,6 +169,22 @@ class HttpxSender(Sender):
     _request: Any
     _send: Function
     _client: Any = None
+    _is_whole: bool = False
+    """Whether the caller gets the response only once its body has been read."""
+    ends_at_stop_reason: ClassVar[bool] = True  # LiteLLM does
+
+    @property
+    def can_change(self) -> bool:
+        return bool(self._call.sent) and not _is_signed(self._request.headers)
+
+    @property
+    def can_repeat(self) -> bool:
+        return self._is_whole and not (self._call.limit_sets_thinking or "idempotency-key" in self._request.headers)
+
+    @property
+    def timeout(self) -> float | None:
+        seconds: float | None = self._request.extensions.get("timeout", {}).get("read")
+        return seconds
 
     def change(self, changes: Json) -> None:
         if self._call.spoils_thinking(changes):  # so the last turn is not asked for, and may end in a stop
@@ -196,3 +204,13 @@ class HttpxSender(Sender):
 
     def watch_early(self, attempt: Attempt, response: Any) -> None:
         self.receive(attempt, response)
+
+
+class _LateSender(HttpxSender):
+    """For a request that has left already."""
+
+    ends_at_stop_reason: ClassVar[bool] = False
+
+    @property
+    def can_change(self) -> bool:
+        return False

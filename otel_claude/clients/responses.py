@@ -45,7 +45,7 @@ def watch_beneath_hooks(client: Any, is_async: bool) -> None:
 @contained
 def _watch_early(response: Any) -> None:
     attempt = sending.get()
-    if attempt is None or not (attempt.delivery.is_stream and response.is_success):
+    if attempt is None or not (attempt.sender.is_stream and response.is_success):
         return
     if "event" in response.headers.get("content-type", ""):
         attempt.sender.watch_early(attempt, response)
@@ -67,13 +67,13 @@ def meter(attempt: Attempt, response: Any, client: Any, api: Api | None = None) 
         is_billed = is_gateways_timeout(status, body, response.headers.get("content-type", ""))
         (attempt.lose if is_billed else attempt.release)(status_type(status))
         return
-    if response.is_closed and not attempt.delivery.is_stream:
+    if response.is_closed and not attempt.sender.is_stream:
         reply = (api or MESSAGES).read_body(response.content)
         attempt.turn.error = reply.error
         attempt.settle(reply if reply.source else None, reply.error)
         return
     reader, http = _reader(attempt, api, response.headers.get("content-type", "")), library_of(response)
-    if attempt.delivery.can_close and (response.is_closed or response.extensions.get("http_version") == b"HTTP/2"):
+    if attempt.sender.can_close and (response.is_closed or response.extensions.get("http_version") == b"HTTP/2"):
         attempt.cannot_close()
         if client is not None:
             _cannot_close.add(client)
@@ -83,13 +83,13 @@ def meter(attempt: Attempt, response: Any, client: Any, api: Api | None = None) 
         watch.finish()
         return
     watch = ReplyWatch(attempt, reader, decoder_for(response, http))
-    tap(response, http, watch, attempt.delivery.is_async)
+    tap(response, http, watch, attempt.sender.is_async)
     if attempt.hold is not None:
         note_stream(attempt.hold)
 
 
 def _reader(attempt: Attempt, api: Api | None, media: str) -> BodyReader:
-    is_stream = attempt.delivery.is_stream
+    is_stream = attempt.sender.is_stream
     if api is None:  # that package reads a stream as one, whatever its media type says
         has_frames = attempt.turn.endpoint.provider == BEDROCK and "event-stream" not in media
         api = INVOKE_MODEL if has_frames else MESSAGES

@@ -83,21 +83,3 @@ class Endpoint(Struct):
     def shared_run(self, origin: Origin) -> RunState | None:
         """The run that a new loop outside any block should join, as all those of one tool runner do."""
         return None
-
-
-class Delivery(Struct, frozen=True):
-    """How one request is sent, which decides what it may hold."""
-
-    is_async: bool = False
-    is_stream: bool = False
-    can_change: bool = True
-    """False for a body that is signed already."""
-    can_repeat: bool = False
-    """Whether the client reads the reply whole, and may send the request again unseen by its caller."""
-    can_close: bool = False
-    """Whether it is a stream that we can watch, and whose bill stops when it is closed."""
-    ends_at_stop_reason: bool = False
-    """Whether the caller may ignore an error after a stream's stop reason, so that a refusal must come before it."""
-    timeout: float | None = None
-    chat_span: Any = None
-    """The client's own span for the call, if it makes one. The engine only hands it on."""

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ..runs.limits import Limits
     from ..runs.rules import Streaks
     from ..stop import Stop
-    from .inputs import Delivery, Endpoint
+    from .inputs import Endpoint
 
 EXACT, INFERRED, SHARED, SERVER = "exact", "inferred", "shared", "server"
 OK, FAILED, UNANSWERED = "ok", "error", "unanswered"
@@ -55,8 +55,10 @@ class Tracing(Protocol):
     def begin_turn(self, turn: ObservedTurn, run: ObservedRun, scope_span: Span | None, in_scope: bool, /) -> None:
         """Before the client can make a span of its own. A scope is the innermost block or tool."""
 
-    def begin_chat(self, turn: ObservedTurn, to: Endpoint, request: Request, delivery: Delivery, at: int, /) -> None:
-        """Once the first request is known."""
+    def begin_chat(
+        self, turn: ObservedTurn, to: Endpoint, request: Request, is_stream: bool, own_span: Span | None, at: int, /
+    ) -> None:
+        """Once the first request is known. `own_span` is the client's."""
 
     def show_hold(self, turn: ObservedTurn, waited: float, max_tokens: int, lowered_by: str | None, /) -> None:
         """As an attempt is sent, if it has waited, was lowered or is a repeat."""

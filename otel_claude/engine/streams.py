@@ -112,9 +112,9 @@ class ReplyWatch(BodyWatch):
     def __init__(self, attempt: Attempt, reader: BodyReader, decode: Callable[[bytes], bytes] | None = None) -> None:
         self.attempt, self._reader, self._decode = attempt, reader, decode
         self._hold = attempt.hold
-        may_be_paused = attempt.delivery.can_close and attempt.turn.setup.accounts is not None
+        may_be_paused = attempt.sender.can_close and attempt.turn.setup.accounts is not None
         self._passes_events = attempt.may_refuse_reply or may_be_paused or reader.stops_before_usage
-        self._withholds_stop = attempt.delivery.ends_at_stop_reason or reader.stops_before_usage
+        self._withholds_stop = attempt.sender.ends_at_stop_reason or reader.stops_before_usage
         self._ready: deque[bytes] = deque()
         self._withheld: list[bytes] = []
         self._is_skimming = self._is_catching_up = False
@@ -195,7 +195,7 @@ class ReplyWatch(BodyWatch):
 
     def close_at_next_event(self, stop: Stop, cap: Cap | None = None) -> None:
         """From any thread. A stream that would go on being billed is left to finish."""
-        if self.attempt.delivery.can_close and self._stop is None:
+        if self.attempt.sender.can_close and self._stop is None:
             self._stop, self._review_at = (stop, cap), 0
 
     @contained
@@ -418,7 +418,7 @@ class ReplyWatch(BodyWatch):
         self._is_skimming = False
         reply, output = self._charge if self._charge and not self._reader.ended else self._so_far()
         turn.first_content_at = turn.first_content_at or self._reader.first_content_at
-        if reply is not None and reply.measured and attempt.delivery.is_stream:
+        if reply is not None and reply.measured and attempt.sender.is_stream:
             self._learn(reply)
         stop = self._stop if error == STOPPED else None
         error = (reply and reply.error) or error

@@ -39,8 +39,7 @@ from .stores.base import Level, Outdated, StoreError
 from .units import TOKENS, USD, Amounts, fits
 
 if TYPE_CHECKING:
-    from ..call import Turn
-    from ..engine.inputs import Delivery
+    from ..call import Sender, Turn
     from ..pricing.cost import Bill, Quote
     from ..runs.state import RunState
     from .accounts import Tab
@@ -330,7 +329,7 @@ class Admission(Struct, eq=False):
     """Plans a hold and takes it, else waits, else refuses. It leaves the sleeping to its caller."""
 
     turn: Turn
-    delivery: Delivery
+    sender: Sender
     model: str
     run_caps: Sequence[Cap]
     need: Need
@@ -389,7 +388,7 @@ class Admission(Struct, eq=False):
 
     def _take(self, plan: Plan, tab: Tab | None) -> list[Room] | None:
         """`None` if it is held. Otherwise nothing is, and the rooms are of the caps that were looked at."""
-        event_loop = self.turn.origin.event_loop if self.delivery.is_async else None
+        event_loop = self.turn.origin.event_loop if self.sender.is_async else None
         firm = self.need.quote.amounts(0) if plan.kind is Kind.GROWING else None
         hold = Hold(self.run_caps, tab, event_loop, plan.amounts, firm)
         if not hold.open(plan.ceilings):
@@ -411,7 +410,7 @@ class Admission(Struct, eq=False):
     def _if_lost(self, plan: Plan) -> tuple[str, int, int, int]:
         """The model, nano-dollars, input and output that it is charged if its process dies before a reply begins."""
         output = 0
-        if not self.delivery.can_close:
+        if not self.sender.can_close:
             output = min(plan.max_tokens, self.turn.setup.estimator.unseen_rest(self.turn.run.name))
         nano, tokens = self.need.quote.amounts(output)
         return self.model, nano, tokens - output, output
@@ -446,7 +445,7 @@ class Admission(Struct, eq=False):
         least = need.quote.amounts(need.fewest)
         for room in reversed(rooms):  # the outermost first: its stop sticks to more
             if not fits(room.cap.limit, room.spent, least[room.cap.unit]):
-                stop = no_room(room.cap, room.spent, least[room.cap.unit], self.delivery.can_change)
+                stop = no_room(room.cap, room.spent, least[room.cap.unit], self.sender.can_change)
                 if tab is not None and room.cap.run is None:
                     stop = with_batches(stop, room.cap, tab.refuse(room.cap))
                 raise Refused(stop, room.cap)
@@ -480,7 +479,7 @@ class Admission(Struct, eq=False):
 
     def _is_behind_us(self, hold: Hold) -> bool:
         origin = self.turn.origin
-        is_blocked = not self.delivery.is_async and hold.event_loop is not None and hold.event_loop is origin.event_loop
+        is_blocked = not self.sender.is_async and hold.event_loop is not None and hold.event_loop is origin.event_loop
         return is_blocked or hold in origin.open_streams
 
     def _as_waiter(self) -> Waiter:
@@ -501,7 +500,7 @@ class Admission(Struct, eq=False):
 
     def _most_seconds_to_wait(self) -> float:
         setup = self.turn.setup
-        most = min(setup.max_wait, self.delivery.timeout or setup.max_wait)
+        most = min(setup.max_wait, self.sender.timeout or setup.max_wait)
         for run in self.turn.lineage:
             limits = run.limits(setup.limits)
             if limits.seconds is not None and limits.on_limit == "raise":

@@ -39,7 +39,7 @@ from ..telemetry.table import AGENT, ERROR, OPERATION, PROVIDER, REQUEST_MODEL, 
 from .costs import costs_of
 
 if TYPE_CHECKING:
-    from ..engine.inputs import Delivery, Endpoint
+    from ..engine.inputs import Endpoint
     from ..formats.messages import Reply, Request
 
 Attributes = dict[str, Any]
@@ -89,11 +89,13 @@ class Spans:
         elif home is not None and home is not ambient and not _is_users(ambient, run):
             turn.parent = turn.around_turn = home
 
-    def begin_chat(self, turn: ObservedTurn, to: Endpoint, request: Request, delivery: Delivery, at: int) -> None:
+    def begin_chat(
+        self, turn: ObservedTurn, to: Endpoint, request: Request, is_stream: bool, own_span: Span | None, at: int
+    ) -> None:
         if turn.shared_bills is not None:
             return
-        if is_decided(delivery.chat_span, turn.parent):
-            turn.span, turn.is_adopted = delivery.chat_span, True
+        if is_decided(own_span, turn.parent):
+            turn.span, turn.is_adopted = own_span, True
             return
         model, (host, port) = label_text(request.model), to.server()
         attributes: Attributes = {OPERATION: "chat", PROVIDER: to.provider, REQUEST_MODEL: model}
@@ -101,7 +103,7 @@ class Spans:
             attributes["gen_ai.request.max_tokens"] = request.max_tokens
         if host:
             attributes.update({"server.address": host, "server.port": port})
-        if delivery.is_stream:
+        if is_stream:
             attributes["gen_ai.request.stream"] = True
         turn.span = self._start(f"chat {model}", turn.parent, attributes, at, SpanKind.CLIENT)
         if span_id(turn.span):

@@ -14,7 +14,7 @@ import anthropic
 from opentelemetry import trace
 
 from ...call import Attempt, Sender, Turn
-from ...engine.inputs import ANTHROPIC, BEDROCK, VERTEX, Delivery, Endpoint, Origin
+from ...engine.inputs import ANTHROPIC, BEDROCK, VERTEX, Endpoint, Origin
 from ...engine.streams import BodyWatch, ReplyWatch
 from ...faults import contained
 from ...formats.encoding import Json, as_dict
@@ -161,6 +161,28 @@ class SdkSender(Sender):
     _client: Any
     _options: Any
 
+    @property
+    def can_repeat(self) -> bool:
+        options, headers = self._options, self._options.headers or {}
+        if self.is_stream or headers.get("X-Stainless-Raw-Response") == "stream":
+            return False
+        # With an idempotency key of the user's, the server would answer a repeat with the first reply, or reject it.
+        names = map(str.lower, (*headers, *getattr(self._client, "_custom_headers", ())))
+        is_sdks_key = not options.idempotency_key or str(options.idempotency_key).startswith("stainless-")
+        return is_sdks_key and "idempotency-key" not in names
+
+    @property
+    def timeout(self) -> float | None:
+        timeout = self._options.timeout
+        if not (timeout or isinstance(timeout, int | float)):  # it is not given
+            timeout = self._client.timeout
+        seconds = getattr(timeout, "read", timeout)
+        return seconds if isinstance(seconds, int | float) else None
+
+    def chat_span(self) -> Any:
+        sdk_call = self._original.keywords.get("call")
+        return sdk_call.span if sdk_call else None
+
     def change(self, changes: Json) -> None:
         _change_body(self._options, changes)
 
@@ -210,27 +232,12 @@ def _begin(client: Any, options: Any) -> SdkTurn | None:
 
 
 def _sender(turn: SdkTurn, original: partial[Any], client: Any, options: Any, is_async: bool) -> Sender:
-    body, headers, sdk_call = _body_of(options), options.headers or {}, original.keywords.get("call")
-    is_stream, can_repeat, can_close = bool(original.keywords.get("stream")), False, False
-    if is_stream:
-        responses.watch_beneath_hooks(client._client, is_async)
-        can_close = responses.can_close(client._client, turn.endpoint, body)
-    elif headers.get("X-Stainless-Raw-Response") != "stream":
-        # With an idempotency key of the user's, the server would answer a repeat with the first reply, or reject it.
-        names = map(str.lower, (*headers, *getattr(client, "_custom_headers", ())))
-        is_sdks_key = not options.idempotency_key or str(options.idempotency_key).startswith("stainless-")
-        can_repeat = is_sdks_key and "idempotency-key" not in names
-    timeout = options.timeout if isinstance(options.timeout, int | float) or options.timeout else client.timeout
-    seconds = getattr(timeout, "read", timeout)
-    delivery = Delivery(
-        is_async=is_async,
-        is_stream=is_stream,
-        can_repeat=can_repeat,
-        can_close=can_close,
-        timeout=seconds if isinstance(seconds, int | float) else None,
-        chat_span=sdk_call.span if sdk_call else None,
-    )
-    return SdkSender(turn, body, delivery, original, client, options)
+    body = _body_of(options)
+    if not original.keywords.get("stream"):
+        return SdkSender(turn, body, is_async, False, False, original, client, options)
+    responses.watch_beneath_hooks(client._client, is_async)
+    can_close = responses.can_close(client._client, turn.endpoint, body)
+    return SdkSender(turn, body, is_async, True, can_close, original, client, options)
 
 
 def _is_messages(options: Any) -> bool:
