@@ -14,8 +14,9 @@
 by its watch (`engine/streams.py`) when its body ends, however that comes about. Where no reply comes, `Attempt.lose`
 charges an estimate if the API may have done the work, and otherwise `Attempt.release` gives the hold back.
 
-An attempt's `Need` is what it asks of the caps, its `Admission` does the asking and waiting, and its `Plan` is what it
-gets (`ledger/holds.py`). `Amounts` are pairs of nano-dollars and tokens, and a time `_at` is in nanoseconds.
+An attempt that is far from its caps holds its worst case at once. Any other has a `Need`, which is what it asks of the
+caps, an `Admission`, which does the asking and waiting, and a `Plan`, which is what it gets (`ledger/holds.py`).
+`Amounts` are pairs of nano-dollars and tokens, and a time `_at` is in nanoseconds.
 
 It fails closed. A request that we cannot read is held by its size, and a reply that we cannot read or price is charged
 its hold. Any other fault before the request leaves refuses the call if a cap applies, and otherwise lets it go.
@@ -47,10 +48,11 @@ from .formats.errors import error_type, may_be_billed
 from .formats.messages import NO_REPLY, NO_REQUEST, Reply, Request, ToolUse, read_request, unread_request
 from .formats.prompt import NO_PROMPT, Counted, Prompt, Tail, read_tail, unread_prompt
 from .ledger.caps import Cap, cut_short
-from .ledger.holds import Admission, Hold, Kind, Need, Plan, Refused, spend
+from .ledger.holds import Admission, Hold, Kind, Need, Plan, Refused, assume_spent, spend
+from .ledger.line import line
 from .ledger.units import Amounts
 from .offload import finished, in_background
-from .pricing.cost import Bill, bill, bill_of_hold, quote
+from .pricing.cost import Bill, Quote, bill, bill_of_hold, quote
 from .pricing.estimates import (
     NOTHING_CACHED,
     SHORTEST_EXPECTED,
@@ -268,6 +270,10 @@ class Sender(Struct, eq=False):
         """The client's own span for the call, if it makes one. The engine only hands it on."""
         return None
 
+    def event_loop(self) -> object:
+        """The one that must run for its request to end, if any."""
+        return self.turn.origin.event_loop if self.is_async else None
+
     def change(self, changes: Json) -> None:
         """Replace these fields of the request, which are named as in the Messages format."""
         raise NotImplementedError
@@ -322,8 +328,6 @@ class Sender(Struct, eq=False):
         """In place of `send`, for a request that left without us, and can only be charged."""
         attempt = Attempt(self, self.turn)
         attempt.prepare(self.body, has_left=True)
-        if attempt.admission is not None:
-            attempt.admission.hold_nothing()
         attempt.leave()
         self._received(attempt, response)
 
@@ -371,8 +375,12 @@ class Attempt(Struct, eq=False):
     request: Request = NO_REQUEST
     """Once it is sent, with the `max_tokens` that it then had."""
     prompt: Prompt = NO_PROMPT
+    quote: Quote | None = None
+    """`None` unless a cap or the ledger applies, like `hold`."""
+    hold: Hold | None = None
     admission: Admission | None = None
-    """`None` unless a cap or a budget applies."""
+    """`None` if it took its hold at once, like `plan`."""
+    plan: Plan | None = None
     sent_at: int = 0
     watch: ReplyWatch | None = None
     """While its body is being read."""
@@ -414,7 +422,7 @@ class Attempt(Struct, eq=False):
         try:
             if not turn.attempts and not has_left:
                 stops.check_limits(turn, request)
-            self._plan()
+            self._plan(has_left)
         except LimitExceeded:
             raise
         except Exception as error:
@@ -441,8 +449,8 @@ class Attempt(Struct, eq=False):
         except Exception as error:
             self._fail_closed("Following an earlier loop", error)
 
-    def _plan(self) -> None:
-        """Sets up the admission, if a cap or the ledger applies. `watched` caps are those that only warn."""
+    def _plan(self, has_left: bool) -> None:
+        """Takes a hold or sets up its admission, if a cap or the ledger applies. `watched` caps only warn."""
         turn, request, prompt = self.turn, self.request, self.prompt
         setup, limits = turn.setup, turn.limits
         if limits.reply_tokens is not None and limits.on_limit != WARN and self.sender.can_change:
@@ -453,22 +461,41 @@ class Attempt(Struct, eq=False):
         caps, watched = stops.caps_of(turn)
         if not (caps or watched or setup.accounts or setup.keeps_record):
             return
-        need = self._need()
+        price = self._quote()
         if watched or setup.keeps_record:
-            self._least = need.quote.amounts(need.fewest)
+            self._least = price.amounts(self._need(price).fewest)
             stops.warn_if_short(turn, watched, self._least)
-        if caps or setup.accounts:
-            self.admission = Admission(turn, self.sender, request.model, caps, need)
+        if not (caps or setup.accounts):
+            return
+        self.quote = price
+        if has_left:
+            self._hold_nothing(caps)
+            return
+        if not (setup.accounts or self.sender.can_close or line.queues):
+            hold = Hold(caps, None, self.sender.event_loop(), price.with_allowance(self._most))
+            if hold.open_if_small():
+                self.hold = hold
+                return
+        self.admission = Admission(turn, self.sender, request.model, caps, self._need(price))
 
-    def _need(self) -> Need:
-        """Prices the request, and chooses its kind of hold.
+    def _quote(self) -> Quote:
+        turn = self.turn
+        cached = NOTHING_CACHED if self._layout is None else turn.setup.prefixes.known(self._layout, time.time())
+        return quote(turn.setup.prices, self.request, self.prompt, turn.endpoint, cached)
+
+    def _hold_nothing(self, caps: list[Cap]) -> None:
+        """Nothing can refuse this hold, and the store hears only of its charge."""
+        turn, accounts = self.turn, self.turn.setup.accounts
+        self.hold = Hold(caps, None if accounts is None else accounts.open_tab(turn.run, turn.endpoint), None)
+        self.hold.open(())
+
+    def _need(self, price: Quote) -> Need:
+        """Chooses its kind of hold.
 
         A stream that can be closed starts small and grows. A plain call that is safe to repeat may hold only a share,
         which it sends as its `max_tokens`. Any other call holds its worst case.
         """
         turn, request, sender, most = self.turn, self.request, self.sender, self._most
-        cached = NOTHING_CACHED if self._layout is None else turn.setup.prefixes.known(self._layout, time.time())
-        price = quote(turn.setup.prices, request, self.prompt, turn.endpoint, cached)
         recent = turn.setup.estimator.longest(turn.run.name)
         expected = max(SHORTEST_EXPECTED + request.thinking_budget, _FIRST_SHARE if recent is None else 2 * recent)
         # With room for less than the agent's usual reply, this one would be paid for and cut.
@@ -493,8 +520,10 @@ class Attempt(Struct, eq=False):
             return None
         try:
             if admission.waiter is not None:  # the agent may have a history by now, or a prefix may be cached
-                admission.need = self._need()
+                self.quote = self._quote()
+                admission.need = self._need(self.quote)
             pause = admission.advance()
+            self.hold, self.plan = admission.hold, admission.plan
         except Refused as refused:
             raise self._refuse(refused.stop, refused.cap) from None
         except Exception as error:
@@ -519,12 +548,11 @@ class Attempt(Struct, eq=False):
 
     def leave(self) -> Self:
         """Change the request to fit its hold or a wrap-up, and count it. The client sends it inside the result."""
-        turn, asked, admission = self.turn, self.request, self.admission
-        plan = None if admission is None else admission.plan
-        most = self._most if plan is None else plan.max_tokens
-        if most < asked.max_tokens or self.repeats is not None or turn.wraps_up is not None:
+        turn, admission = self.turn, self.admission
+        most = self._most if self.plan is None else self.plan.max_tokens
+        if most < self.request.max_tokens or self.repeats is not None or turn.wraps_up is not None:
             try:
-                self._change(most, plan)
+                self._change(most)
             except Exception as error:
                 self._fail_closed("Changing a request", error)
         if admission is not None:
@@ -543,7 +571,7 @@ class Attempt(Struct, eq=False):
                     run.turns += 1
         return self
 
-    def _change(self, most: int, plan: Plan | None) -> None:
+    def _change(self, most: int) -> None:
         turn, asked, changes = self.turn, self.request, {}
         if turn.wraps_up is not None and self.sender.can_change:
             changes = wrap_up.changes(turn, asked)
@@ -552,7 +580,7 @@ class Attempt(Struct, eq=False):
         if changes:
             self.sender.change(changes)
             self.request = replace(asked, max_tokens=most)
-        if plan is not None and plan.kind is Kind.SHARE:
+        if self.plan is not None and self.plan.kind is Kind.SHARE:
             self._lowered_by = "share"
         elif most < asked.max_tokens:
             self._lowered_by = "cap" if most < self._most else "reply_tokens"
@@ -571,12 +599,8 @@ class Attempt(Struct, eq=False):
     # While its reply is being read
 
     @property
-    def hold(self) -> Hold | None:
-        return None if self.admission is None else self.admission.hold
-
-    @property
     def may_refuse_reply(self) -> bool:
-        plan = None if self.admission is None else self.admission.plan
+        plan = self.plan
         if plan is not None and (plan.kind is Kind.GROWING or plan.lowered_by is not None):
             return True
         return self.turn.wraps_up is not None
@@ -584,8 +608,8 @@ class Attempt(Struct, eq=False):
     def cannot_close(self) -> None:
         """The response has shown that closing it would not stop its bill."""
         self.sender.can_close = False
-        if self.admission is not None and self.hold is not None and self.hold.firm is not None:
-            self.hold.resize(self.admission.need.quote.with_allowance(self.request.max_tokens), None)
+        if self.quote is not None and self.hold is not None and self.hold.firm is not None:
+            self.hold.resize(self.quote.with_allowance(self.request.max_tokens), None)
 
     @contained
     def saw_tool_use(self, use: ToolUse) -> None:
@@ -601,13 +625,13 @@ class Attempt(Struct, eq=False):
         if self._end() is not State.SENT:
             return
         is_unread, paid = reply is None, self.price(reply, output)
-        turn, reply, admission = self.turn, reply or NO_REPLY, self.admission
-        cost, unseen = (paid.nano, paid.input + paid.output), (0, 0)
-        if admission is not None and output is not None:  # a run's cap is short-lived, and can afford to assume more
-            more, each = max(0, min(output.most, self.request.max_tokens) - paid.output), admission.need.quote.each
-            unseen = int(more * each[0]), more * each[1]
+        turn, reply, cost = self.turn, reply or NO_REPLY, (paid.nano, paid.input + paid.output)
         # Spending goes up before the hold is let go, so that no other call sees room that is not there.
-        spend(turn.lineage, cost, unseen)
+        spend(turn.lineage, cost)
+        if output is not None and self.quote is not None:  # a run's cap is short-lived, and can afford to assume more
+            more = max(0, min(output.most, self.request.max_tokens) - paid.output)
+            nano_each, tokens_each = self.quote.each
+            assume_spent(turn.lineage, (int(more * nano_each), more * tokens_each))
         self._let_go(cost, paid)
         turn.bills.append(paid)
         try:
@@ -617,11 +641,10 @@ class Attempt(Struct, eq=False):
                 turn.setup.prefixes.note(self._layout, reply, self.sent_at / 1e9)
         except Exception as fault:
             report_fault("Learning from a reply", fault)
-        plan = None if admission is None else admission.plan
-        if plan is not None and plan.kind is Kind.SHARE and reply.stop_reason == "max_tokens":
+        if self.plan is not None and self.plan.kind is Kind.SHARE and reply.stop_reason == "max_tokens":
             self.dropped = reply
         else:
-            self._follow(reply, paid, plan)
+            self._follow(reply, paid)
         if is_unread and turn.run.has_tools and self._needs_its_round():
             self.refuse_reply(FAULT, None, reply)
         self._report(error, reply)
@@ -690,19 +713,23 @@ class Attempt(Struct, eq=False):
         return int((time.time_ns() - self.sent_at) / 1e9 * speed) + 1
 
     def _let_go(self, cost: Amounts, paid: Bill | None = None) -> None:
-        if self.admission is None:
-            return
+        """Swap the hold for the cost, which the runs have counted already."""
+        hold = self.hold
         try:
-            write = self.admission.settle(cost, paid)
-            if write is not None and self.sender.is_async and self.admission.blocks:
-                self.written = in_background(contained(write))
-            elif write is not None:
-                write()
+            if self.admission is not None:
+                self.admission.leave_line()
+            if hold is None or not hold.close() or hold.tab is None:
+                return
+            hold.tab.charge(cost, paid)
+            if self.sender.is_async and hold.tab.ledger.store.blocks:
+                self.written = in_background(contained(hold.tab.write))
+            else:
+                hold.tab.write()
         except Exception as error:  # the hold stays, which is the safe side
             report_fault("Settling a hold", error)
 
-    def _follow(self, reply: Reply, paid: Bill, plan: Plan | None) -> None:
-        turn = self.turn
+    def _follow(self, reply: Reply, paid: Bill) -> None:
+        turn, plan = self.turn, self.plan
         if reply.source:
             turn.reply = reply
         try:

@@ -36,7 +36,7 @@ from ..formats.prompt import (
     mark,
     whole_mark,
 )
-from ..ledger.holds import spend
+from ..ledger.holds import assume_spent
 from ..ledger.units import TOKENS, USD, Amounts
 from ..pricing.cost import Bill
 from ..runs import rules
@@ -617,7 +617,7 @@ def _resume_from_summary(turn: Turn, unfinished: Unfinished, body: Json) -> None
         return
     turn.loop.take_counts(before)
     if (summariser := unfinished.summarised_by) is not None and summariser not in (before.run, turn.run):
-        spend([before.run], (0, 0), unseen=summariser.spent)
+        assume_spent([before.run], summariser.spent)
     _keep_totals(turn, before)
     unfinished.loop, unfinished.summarised_by = turn.loop, None  # in case this request is sent again
     _let_go(turn, before)
@@ -631,7 +631,7 @@ def _quotes_any(body: Json, replies: Sequence[tuple[bytes, ...]]) -> bool:
 
 def continue_in(run: RunState, earlier: RunState) -> None:
     """For a client that knows its conversation, and opens a block for each of its messages."""
-    spend([run], (0, 0), unseen=(earlier.used[USD], 0))
+    assume_spent([run], (earlier.used[USD], 0))
     run.is_continued = True
 
 
@@ -650,7 +650,7 @@ def _carry(run: RunState, usd: int, tokens: int = 0) -> None:
     """They count against a new run's caps, and are no part of its cost: an earlier run has reported them."""
     if not run.is_block and not run.turns:
         used = run.used
-        spend([run], (0, 0), unseen=(max(0, usd - used[USD]), max(0, tokens - used[TOKENS])))
+        assume_spent([run], (max(0, usd - used[USD]), max(0, tokens - used[TOKENS])))
         run.is_continued = True
 
 

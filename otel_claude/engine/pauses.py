@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from cachetools import LRUCache
 
-from ..ledger.holds import spend
+from ..ledger.holds import assume_spent
 from ..ledger.units import USD, Amounts
 from ..runs.state import RunState, ToolCall
 from ..runs.tracker import tracker
@@ -28,7 +28,7 @@ def pause_run(run: RunState, conversation: Hashable) -> None:
 def resume_run(run: RunState, conversation: Hashable) -> None:
     with tracker.lock:
         used, run.earlier_tool_calls = _paused_runs.pop((conversation, run.name, run.tenant), ((0, 0), 0))
-    spend([run], (0, 0), unseen=used)
+    assume_spent([run], used)
 
 
 def open_calls(run: RunState) -> list[ToolCall]:

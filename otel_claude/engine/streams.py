@@ -126,7 +126,7 @@ class ReplyWatch(BodyWatch):
 
         self._start: Reply = NO_REPLY
         """The reply as it was once the API had counted its input."""
-        self._quote = attempt.admission.need.quote if attempt.admission else None
+        self._quote = attempt.quote
         self._writer = attempt.turn.setup.estimator.writer(attempt.request.model)
         self._progress = Progress()
         self._is_thinking = reader.is_thinking
@@ -372,17 +372,17 @@ class ReplyWatch(BodyWatch):
             hold.close_streams(cap)
 
     def _rewrite_hold(self) -> None:
-        hold, quote, admission = self._hold, self._quote, self.attempt.admission
-        if hold is None or quote is None or admission is None:
+        hold, quote, plan, first_quote = self._hold, self._quote, self.attempt.plan, self.attempt.quote
+        if hold is None or quote is None or first_quote is None:
             return
-        if hold.firm is not None and admission.plan is not None:
+        if hold.firm is not None and plan is not None:
             written, most = self._written_at_most(), self.attempt.request.max_tokens
-            covered = min(most, max(admission.plan.held_tokens, written + _LEAD))
+            covered = min(most, max(plan.held_tokens, written + _LEAD))
             if covered == most and hold.would_fit(quote.amounts(most)):  # from here on it is never closed
                 hold.resize(quote.with_allowance(most), None)
             else:
                 # What is yet to be written stays at the rate it was admitted at, or later calls would crowd in.
-                each = max(quote.each, admission.need.quote.each)
+                each = max(quote.each, first_quote.each)
                 hold.resize(replace(quote, each=each).with_allowance(covered), quote.amounts(written))
         if hold.tab is not None:
             hold.tab.rewrite(hold.amounts, hold.firm, self._bill_so_far())

@@ -24,7 +24,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -40,7 +40,7 @@ from .units import TOKENS, USD, Amounts, fits
 
 if TYPE_CHECKING:
     from ..call import Sender, Turn
-    from ..pricing.cost import Bill, Quote
+    from ..pricing.cost import Quote
     from ..runs.state import RunState
     from .accounts import Tab
 
@@ -61,15 +61,21 @@ _tickets = itertools.count()
 _collected_at = -math.inf
 
 
-def spend(runs: Iterable[RunState], cost: Amounts, unseen: Amounts = (0, 0)) -> None:
+def spend(runs: Iterable[RunState], cost: Amounts) -> None:
     """Runs count what they spend whether or not they have a cap."""
+    nano, tokens = cost
     with _lock:
         for run in runs:
-            usd, tokens = run.sums
-            usd.spent += cost[USD]
-            tokens.spent += cost[TOKENS]
-            usd.unseen += unseen[USD]
-            tokens.unseen += unseen[TOKENS]
+            run.sums[USD].spent += nano
+            run.sums[TOKENS].spent += tokens
+
+
+def assume_spent(runs: Iterable[RunState], amounts: Amounts) -> None:
+    """It counts against their caps, and is no part of their cost."""
+    with _lock:
+        for run in runs:
+            run.sums[USD].unseen += amounts[USD]
+            run.sums[TOKENS].unseen += amounts[TOKENS]
 
 
 # How much to hold: pure functions of the caps' levels
@@ -140,12 +146,17 @@ class Plan(Struct, frozen=True):
         return None
 
 
+def _most_held(unspent: int, worst: int) -> int:
+    """A worst case is small while other calls hold less than this."""
+    return (unspent - worst * SMALL) // 2
+
+
 def _plan_if_small(need: Need, rooms: Sequence[Room]) -> Plan | None:
     """It stands only while the worst case is small, whatever others take before we do."""
     ceilings = []
     for room in rooms:
         worst = need.worst[room.cap.unit]
-        most_held = (room.cap.limit - room.spent - worst * SMALL) // 2
+        most_held = _most_held(room.cap.limit - room.spent, worst)
         if room.held >= most_held:
             return None
         ceilings.append(room.spent + most_held + worst)
@@ -239,6 +250,17 @@ class Hold(Struct, eq=False):
             for cap, ceiling in zip(self.run_caps, ceilings, strict=False):
                 account = cap.account
                 if account.spent + account.unseen + account.held + self.amounts[cap.unit] > ceiling:
+                    return False
+            self._count_on_runs(1)
+            open_holds.add(self)
+        return True
+
+    def open_if_small(self) -> bool:
+        """The same for a worst case, without a plan. Nearly every call is far from its caps, and holds that."""
+        with _lock:
+            for cap in self.run_caps:
+                account = cap.account
+                if account.held >= _most_held(cap.limit - account.spent - account.unseen, self.amounts[cap.unit]):
                     return False
             self._count_on_runs(1)
             open_holds.add(self)
@@ -341,11 +363,6 @@ class Admission(Struct, eq=False):
     _patience: float = 0
     _poll: float = _FIRST_POLL
 
-    @property
-    def blocks(self) -> bool:
-        accounts = self.turn.setup.accounts
-        return accounts is not None and accounts.ledger.store.blocks
-
     def advance(self) -> float | None:
         """`None` once `hold` is taken; else the seconds to pause before the next try. Raises `Refused`."""
         accounts = self.turn.setup.accounts
@@ -355,7 +372,7 @@ class Admission(Struct, eq=False):
                 raise Refused(paused(tab.pause), None)
             rooms = _known_rooms(self.run_caps, tab)
             try:
-                # Nearly every call is far from its caps, and need not look for anything in its way.
+                # A call that is far from its caps need not look for anything in its way.
                 if self.waiter is None and not line.queues:
                     plan = _plan_if_small(self.need, rooms)
                     if plan is not None and self._take(plan, tab) is None:
@@ -368,29 +385,14 @@ class Admission(Struct, eq=False):
                 stop = store_down(None, 0) if budget is None else store_down(budget.cap, budget.spent)
             raise Refused(stop, None)
 
-    def hold_nothing(self) -> None:
-        """Nothing can refuse this hold, and the store hears only of its charge."""
-        accounts = self.turn.setup.accounts
-        self.hold = Hold(
-            self.run_caps, None if accounts is None else accounts.open_tab(self.turn.run, self.turn.endpoint), None
-        )
-        self.hold.open(())
-
-    def settle(self, cost: Amounts, paid: Bill | None) -> Callable[[], None] | None:
-        """Swap the hold for the cost, which the runs have counted already. Returns what tells the store, if any."""
+    def leave_line(self) -> None:
         if self.waiter is not None:
             line.leave(self.waiter)
-        hold = self.hold
-        if hold is None or not hold.close() or hold.tab is None:
-            return None
-        hold.tab.charge(cost, paid)
-        return hold.tab.write
 
     def _take(self, plan: Plan, tab: Tab | None) -> list[Room] | None:
         """`None` if it is held. Otherwise nothing is, and the rooms are of the caps that were looked at."""
-        event_loop = self.turn.origin.event_loop if self.sender.is_async else None
         firm = self.need.quote.amounts(0) if plan.kind is Kind.GROWING else None
-        hold = Hold(self.run_caps, tab, event_loop, plan.amounts, firm)
+        hold = Hold(self.run_caps, tab, self.sender.event_loop(), plan.amounts, firm)
         if not hold.open(plan.ceilings):
             return _known_rooms(self.run_caps, None)
         if tab is not None:
@@ -403,8 +405,7 @@ class Admission(Struct, eq=False):
             if levels is not None:
                 return [*_known_rooms(self.run_caps, None), *map(Room.at, tab.caps, levels)]
         self.hold, self.plan = hold, plan
-        if self.waiter is not None:
-            line.leave(self.waiter)
+        self.leave_line()
         return None
 
     def _if_lost(self, plan: Plan) -> tuple[str, int, int, int]:

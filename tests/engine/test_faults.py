@@ -38,6 +38,7 @@ STEPS = [
     "ledger.holds:_plan",
     "ledger.holds:Hold.tokens_left",
     "ledger.holds:Hold.open",
+    "ledger.holds:Hold.open_if_small",
     "ledger.holds:Hold.resize",
     "clients.anthropic.calls:SdkSender.change",
     "clients.responses:meter",
@@ -149,7 +150,7 @@ def test_a_hold_that_fails_refuses_the_call_as_a_fault_and_does_not_stick(seen, 
     fake = FakeClaude()
     with otel_claude.run(limits=Limits(usd=1)) as run:
         with monkeypatch.context() as patch, pytest.raises(LimitExceeded) as stop:
-            break_step(patch, "ledger.holds:Hold.open", 0)
+            break_step(patch, "ledger.holds:Hold.open_if_small", 0)
             fake.client().messages.create(**params())
         assert (stop.value.reason, run.stopped_by, fake.request_count, stop.value.__cause__) == (
             "fault",

@@ -66,6 +66,7 @@ def test_calls_that_all_saw_an_empty_cap_do_not_all_take_their_worst_case(seen, 
         eventually(lambda: len(fake.requests) == 8, timeout=10)
         return Reply()
 
+    seen.instrument(store="memory://")  # with no ledger, looking and taking are one step
     has_short_replies()
     monkeypatch.setattr(Admission, "_take", take_together)
     fake = FakeClaude(script)
