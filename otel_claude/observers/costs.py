@@ -39,7 +39,7 @@ from ..pricing import NANO
 from ..pricing.cost import Line
 from ..pricing.estimates import ALWAYS_CACHED
 from ..telemetry import table
-from ..telemetry.meter import Meter, Points, label_text
+from ..telemetry.meter import Meter, label_text
 from .cache import Bands, Makeup, PastTurn, PromptCache
 from .findings import LARGE_RESULT_BYTES, Finding, Findings
 
@@ -133,7 +133,7 @@ class Costs:
         for finding in found:
             if finding.cause is not None:
                 labels = run.names.agent or table.UNNAMED, finding.cause
-                self._meter.add([(table.CACHE_MISS_COST, finding.usd, labels)])
+                self._meter.series[table.CACHE_MISS_COST][labels].add(finding.usd)
         for at in makeup.large_results:
             tool, start = makeup.sources[at].removeprefix(TOOL_PREFIX), sum(makeup.tokens[:at])
             if ("large_result", tool, None) in run.findings:
@@ -143,16 +143,14 @@ class Costs:
         return _split_bill(lines, reply, makeup, written)
 
     def _count(self, names: Names, by_source: Mapping[str, float], declared: frozenset[str]) -> None:
-        agent = names.agent or table.UNNAMED
-        points: Points = []
+        agent, series = names.agent or table.UNNAMED, self._meter.series[table.COST_BY_SOURCE]
         for source, nano in by_source.items():
             tool = source[len(TOOL_PREFIX) :] if source.startswith(TOOL_PREFIX) else ""
             if tool and tool not in declared:
                 tool = self._meter.undeclared_tool(tool)
                 source = TOOL_PREFIX + tool
             if nano > 0:
-                points.append((table.COST_BY_SOURCE, nano / NANO, (agent, source, tool)))
-        self._meter.add(points)
+                series[agent, source, tool].add(nano / NANO)
 
 
 def _add_to_runs(run: ObservedRun, by_source: Mapping[str, float], is_new_turn: bool) -> None:

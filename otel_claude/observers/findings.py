@@ -120,9 +120,8 @@ class Findings:
             lines = attempt.bills[-1].lines
             window = lines[reply.usages.index(reply.context) if len(lines) > 1 else 0].rates.window
             if window and (share := reply.context.prompt / window):
-                self._meter.add(
-                    [(table.CONTEXT_USED, share, (attempt.model, attempt.run.names.agent or table.UNNAMED))]
-                )
+                labels = attempt.model, attempt.run.names.agent or table.UNNAMED
+                self._meter.series[table.CONTEXT_USED][labels].add(share)
                 if share > _HIGH_CONTEXT_SHARE:
                     found.append(Finding("context_high"))
         if self._times_sent(attempt) == _SAME_REQUESTS:
@@ -154,7 +153,7 @@ class Findings:
 
     def _announce(self, finding: Finding, run: ObservedRun, turn: ObservedTurn | None) -> None:
         tool = self._meter.undeclared_tool(finding.tool or "")
-        self._meter.add([(table.FINDINGS, 1, (finding.code, tool, run.names.agent or table.UNNAMED))])
+        self._meter.series[table.FINDINGS][finding.code, tool, run.names.agent or table.UNNAMED].add(1)
         about = f"run {log.name(run.names)!r}, turn {finding.turn}"
         if finding.tool is not None:
             about += f", tool {finding.tool!r}"

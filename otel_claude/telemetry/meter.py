@@ -12,12 +12,13 @@ import time
 import weakref
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from .. import forks
-from ..faults import report_fault
 from .table import LABEL_CAPS, METRICS, MOST_SERIES, MOST_UNDECLARED_TOOLS, OTHER, TOOL, Metric
 
 if TYPE_CHECKING:
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 
 Labels = tuple[str, ...]
 """Values, in the order of the metric's labels. An empty one is left out."""
-Points = list[tuple[Metric, float, Labels]]
 
 _EXEMPLAR_SECONDS = 1  # a scrape takes one for each bucket, and they come less often than this
 _MINUTES, _MOST_TENANTS = 5, 10_000
@@ -55,7 +55,8 @@ Snapshot = dict[str, list[Point]]
 
 
 class Series:
-    def add(self, value: float, span: Span | None) -> None:
+    def add(self, value: float, span: Span | None = None) -> None:
+        """`span` becomes a histogram's exemplar."""
         raise NotImplementedError
 
     def point(self, labels: Labels) -> Point | None:
@@ -64,12 +65,15 @@ class Series:
 
 
 class Total(Series):
-    """Most points are for one of these, so the meter adds to it without a call."""
+    def __init__(self) -> None:
+        self._value: float = 0
 
-    value: float = 0
+    def add(self, value: float, span: Span | None = None) -> None:
+        with _lock:
+            self._value += value
 
     def point(self, labels: Labels) -> Point | None:
-        return Point(labels, self.value)
+        return Point(labels, self._value)
 
 
 class Peak(Series):
@@ -79,7 +83,7 @@ class Peak(Series):
         self._period = period or 1e18
         self._peaks: dict[float, float] = {}
 
-    def add(self, value: float, span: Span | None) -> None:
+    def add(self, value: float, span: Span | None = None) -> None:
         now = time.time() // self._period
         if value > self._peaks.get(now, -1):
             with _lock:
@@ -93,11 +97,11 @@ class Peak(Series):
 
 class Buckets(Series):
     def __init__(self, bounds: tuple[float, ...]) -> None:
-        self._bounds, self._counts, self._sum = bounds, [0] * (len(bounds) + 1), 0.0
+        self.seriess, self._counts, self._sum = bounds, [0] * (len(bounds) + 1), 0.0
         self._latest: dict[int, tuple[SpanContext, float, float]] = {}
 
-    def add(self, value: float, span: Span | None) -> None:
-        bucket = bisect_left(self._bounds, value)
+    def add(self, value: float, span: Span | None = None) -> None:
+        bucket = bisect_left(self.seriess, value)
         with _lock:
             self._counts[bucket] += 1
             self._sum += value
@@ -140,25 +144,25 @@ class Spenders:
         return {minute: spent for minute, spent in self._minutes.items() if minute > now - _MINUTES}
 
 
+class Family(dict[Labels, Series]):
+    """The series of one metric. Looking up labels that it lacks gives a new series, or the one that they fold into."""
+
+    def __init__(self, find: Callable[[Labels], Series]) -> None:
+        self._find = find
+
+    def __missing__(self, labels: Labels) -> Series:
+        return self._find(labels)
+
+
 class Meter:
-    """Keeps the totals. A subclass hands them to its library."""
+    """Keeps the totals, which are added to as `meter.series[metric][labels].add(value)`.
+
+    A subclass hands them to its library.
+    """
 
     def __init__(self) -> None:
         self.start_afresh()
         _meters.add(self)
-
-    def add(self, points: Points, span: Span | None = None) -> None:
-        """`span` becomes the exemplar. Never raises."""
-        for metric, value, labels in points:
-            try:
-                series = self._bound[metric].get(labels) or self._bind(metric, labels)
-                if type(series) is Total:
-                    with _lock:
-                        series.value += value
-                else:
-                    series.add(value, span)
-            except Exception as error:
-                report_fault("Recording a metric", error)
 
     def undeclared_tool(self, name: str) -> str:
         """Names that a model makes up have a cap of their own, so that they cannot crowd out the real tools."""
@@ -176,7 +180,7 @@ class Meter:
     def recorded(self) -> Snapshot:
         return {
             metric.name: [point for labels, one in series.copy().items() if (point := one.point(labels))]
-            for metric, series in self._bound.items()
+            for metric, series in self.series.items()
         }
 
     def tick(self) -> None:
@@ -189,7 +193,7 @@ class Meter:
 
     def _bind(self, metric: Metric, labels: Labels) -> Series:
         with _lock:
-            bound, kept = self._bound[metric], self.folded(metric, labels)
+            bound, kept = self.series[metric], self.folded(metric, labels)
             if kept not in bound and len(bound) >= MOST_SERIES:
                 kept = tuple(OTHER if n in LABEL_CAPS and v else v for n, v in zip(metric.labels, kept, strict=True))
             if kept not in bound:
@@ -208,7 +212,7 @@ class Meter:
 
     def start_afresh(self) -> None:
         """Also in a forked child, whose parent reports the totals so far itself."""
-        self._bound: dict[Metric, dict[Labels, Series]] = {metric: {} for metric in METRICS}
+        self.series = {metric: Family(partial(self._bind, metric)) for metric in METRICS}
         self._seen: dict[str, set[str]] = {name: set() for name in LABEL_CAPS}
         self._undeclared: set[str] = set()
         self.spenders = Spenders()

@@ -69,7 +69,7 @@ class _Child(Series):
     def __init__(self, record: Callable[[float], None]) -> None:
         self._record = record
 
-    def add(self, value: float, span: Span | None) -> None:
+    def add(self, value: float, span: Span | None = None) -> None:
         with forks.held_off:
             self._record(value)
 
