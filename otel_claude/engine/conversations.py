@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from cachetools import FIFOCache, LRUCache
+from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -39,6 +39,7 @@ from ..formats.prompt import (
 from ..ledger.holds import assume_spent
 from ..ledger.units import TOKENS, USD, Amounts
 from ..pricing.cost import Bill
+from ..recent import Recent
 from ..runs import rules
 from ..runs.state import Exchanges, Loop, Phase, Round, RunState, ToolCall
 from ..runs.tracker import tracker
@@ -117,9 +118,9 @@ class Links:
         self._answered: deque[Round] = deque()
         self.running: dict[str, ToolCall] = {}
         """By ID, the calls whose last result said that more will come."""
-        self.endings: FIFOCache[Hashable, Ending] = FIFOCache(4000)
+        self.endings: Recent[Hashable, Ending] = Recent(4000)
         """Until they are followed: by the history before them, and by their caller."""
-        self.unfinished: FIFOCache[Hashable, Unfinished] = FIFOCache(4000)
+        self.unfinished: Recent[Hashable, Unfinished] = Recent(4000)
 
     def add(self, key: str, round: Round) -> None:
         round.keys.append(key)
@@ -138,7 +139,7 @@ class Links:
         run = oldest.loop.run
         for key in oldest.keys:
             if not oldest.answered and not run.is_block:
-                index.forgotten[hash((oldest.opening, key))] = run.used
+                index.forgotten.put(hash((oldest.opening, key)), run.used)
             by_opening = self._rounds.get(key, {})
             if oldest in (alike := by_opening.get(oldest.opening, [])):
                 alike.remove(oldest)
@@ -198,13 +199,13 @@ class Index:
 
     def forget(self) -> None:
         self.outside = Links()
-        self.points: LRUCache[int, Point] = LRUCache(100_000)
+        self.points: Recent[int, Point] = Recent(100_000)
         """By the reply and the history before it."""
-        self.forgotten: FIFOCache[int, Amounts] = FIFOCache(500_000)
+        self.forgotten: Recent[int, Amounts] = Recent(500_000)
         """What each loop had spent when it was forgotten with a round unanswered, by its opening and call ID."""
         self.refused: LRUCache[Hashable, tuple[Stop, Reply | None]] = LRUCache(256)
         """The requests that ran into a cap, or began a loop that did, by their task or thread."""
-        self.threads: FIFOCache[str, Counted] = FIFOCache(12_000)
+        self.threads: Recent[str, Counted] = Recent(12_000)
         """What the server holds for a thread, by the ID of a reply."""
         self.transcripts: LRUCache[int, Transcript] = LRUCache(256)
         """Of long chats, by their opening, so that they are not read whole each time."""
@@ -380,46 +381,44 @@ def follow(turn: Turn, request: Request, reply: Reply, bill: Bill, early: list[s
         round.counted, round.asked_at = counted, time.time_ns()
     if request.thread is not None and reply.id and counted is not None:
         with tracker.lock:
-            index.threads[reply.id] = counted
+            index.threads.put(reply.id, counted)
             if round is not None:
                 turn.run.links.add(reply.id, round)
 
 
 def _note_final_reply(turn: Turn, request: Request, reply: Reply) -> None:
     """A reply that we could not read, or whose prompt we could not, is followed as a blank one."""
-    origin, run, transcript = turn.origin, turn.run, turn.prompt.transcript
+    origin, run, blocks = turn.origin, turn.run, turn.prompt.transcript.blocks
     said, history = _BLANK, 0
     asked: tuple[int, ...] = ()
     if request.thread is not None:
         said = hash(reply.id)
-    elif transcript.blocks:
-        said, history = mark(reply.text), transcript.blocks[-1].prefix
-        asked = transcript.blocks[-1].digest, turn.loop.exchanges.asked
-    keys = [(origin.run, history, said), (origin.run, origin.caller, said)]
-    cut_tool = reply.uses[-1].name if reply.ends_in_tool_use else None
-    ending = Ending(keys, turn.loop, time.time_ns(), hash(reply.text), asked, turn.tail.opening, history, cut_tool)
+    elif blocks:
+        said, history = mark(reply.text), blocks[-1].prefix
+        asked = blocks[-1].digest, turn.loop.exchanges.asked
+    by_history, by_caller = keys = (origin.run, history, said), (origin.run, origin.caller, said)
+    turn.ending = ending = Ending(keys, turn.loop, time.time_ns(), hash(reply.text), asked, turn.tail.opening, history)
+    if reply.ends_in_tool_use:
+        ending.cut_tool = reply.uses[-1].name
     with tracker.lock:
-        turn.ending = run.links.endings[keys[0]] = run.links.endings[keys[1]] = ending
-        if not run.is_block and turn.setup.limits.usd is not None and transcript.blocks:
-            _note_spent(turn, history, said)
-            ending.point = index.points[hash((history, said))]
+        run.links.endings.put(by_history, ending)
+        run.links.endings.put(by_caller, ending)
+        if blocks and not run.is_block and turn.setup.limits.usd is not None:
+            ending.point = _note_spent(run, history, said)
+            if history and turn.answers is not None:  # many chats keep the question and the answer, and not the rounds
+                question = next((one for one in reversed(blocks) if one.digest == turn.loop.exchanges.asked), None)
+                if question is not None and question.prefix != history:
+                    _note_spent(run, question.prefix, said)
         if run.links.unfinished and reply.text and turn.asks is None:
             _note_summary(turn, reply.text)
 
 
-def _note_spent(turn: Turn, history: int, said: int) -> None:
-    usd, histories = turn.run.used[USD], {history}
-    if history and turn.answers is not None:  # many chats keep the question and the answer, and leave out the rounds
-        for block in reversed(turn.prompt.transcript.blocks):
-            if block.digest == turn.loop.exchanges.asked:
-                histories.add(block.prefix)
-                break
-    for shown in histories:
-        key = hash((shown, said))
-        if key in index.points:  # two conversations can be the same so far
-            index.points[key] = Point(min(usd, index.points[key].usd), is_shared=True)
-        else:
-            index.points[key] = Point(usd)
+def _note_spent(run: RunState, history: int, said: int) -> Point:
+    key, point = hash((history, said)), Point(run.used[USD])
+    if (twin := index.points.get(key)) is not None:  # two conversations can be the same so far
+        point.usd, point.is_shared = min(point.usd, twin.usd), True
+    index.points.put(key, point)
+    return point
 
 
 def _note_calls(turn: Turn, round: Round, reply: Reply) -> None:
@@ -428,12 +427,12 @@ def _note_calls(turn: Turn, round: Round, reply: Reply) -> None:
     with tracker.lock:
         if loop.streaks.recent:
             unfinished = Unfinished(loop, prompt.head.toolset.names, prompt.length, bool(turn.tail.words))
-            links.unfinished[origin.caller, origin.run, origin.call] = unfinished
+            links.unfinished.put((origin.caller, origin.run, origin.call), unfinished)
         if reply.stop_reason != "max_tokens" and not rounds.is_form(round):
             key, calls = (origin.run, origin.caller, _BLANK), hash(tuple([call.signature for call in round.calls]))
             asked = prompt.transcript.blocks[-1].digest if prompt.transcript.blocks else 0
-            ending = Ending([key], loop, time.time_ns(), calls, (asked,), turn.tail.opening, round=round)
-            turn.ending = links.endings[key] = ending
+            turn.ending = Ending((key,), loop, time.time_ns(), calls, (asked,), turn.tail.opening, round=round)
+            links.endings.put(key, turn.ending)
 
 
 def _note_summary(turn: Turn, text: str) -> None:
@@ -640,6 +639,7 @@ def _carry_known(run: RunState, replies: Sequence[tuple[int, int]]) -> bool:
     with tracker.lock:
         for key in map(hash, reversed(replies)):
             if key in index.points:
+                index.points.move_to_end(key)
                 run.goes_on_from = index.points[key]
                 _carry(run, run.goes_on_from.usd)
                 return True

@@ -266,7 +266,7 @@ def _count_results(turn: Turn, round: Round, body: Json, messages: list[Any]) ->
             results.append((call, _take_result(turn, call, blocks[call.id].pop(0), timing, ended)))
             if call.name not in tracker.answered_tools:
                 with tracker.lock:
-                    tracker.answered_tools[call.name] = None
+                    tracker.answered_tools.put(call.name, None)
         else:
             missing.append(call.name)
     if running := round.loop.run.links.running:

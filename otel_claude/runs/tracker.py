@@ -7,8 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
-from cachetools import FIFOCache
-
+from ..recent import Recent
 from .state import Round, RunState, ToolCall
 from .waiting import Waiting
 
@@ -39,14 +38,14 @@ class Tracker:
         self.forget_calls()
 
     def forget_calls(self) -> None:
-        self.answered_tools: FIFOCache[str, None] = FIFOCache(2000)
-        self.counted_elsewhere: FIFOCache[tuple[str, int], None] = FIFOCache(MOST_OPEN)
+        self.answered_tools: Recent[str, None] = Recent(2000)
+        self.counted_elsewhere: Recent[tuple[str, int], None] = Recent(MOST_OPEN)
         """Calls that a loop met halfway must not count again, by ID and signature."""
 
     def count_elsewhere(self, calls: Iterable[ToolCall]) -> None:
         with self.lock:
             for call in calls:
-                self.counted_elsewhere[call.id, call.signature] = None
+                self.counted_elsewhere.put((call.id, call.signature), None)
 
 
 tracker = Tracker()

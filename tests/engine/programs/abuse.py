@@ -15,7 +15,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from cachetools import FIFOCache, LRUCache
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
@@ -24,6 +23,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 import otel_claude
 from otel_claude.engine.conversations import index
 from otel_claude.observers import cache, findings
+from otel_claude.recent import Recent
 from otel_claude.runs import tracker
 from otel_claude.telemetry.meter import Buckets
 from otel_claude.testing import FakeClaude
@@ -73,9 +73,9 @@ def resident_megabytes():
 def shrink_tables():
     """A table that is still filling looks like a leak, and at their real sizes these would take an hour to fill."""
     with tracker.tracker.lock:
-        tracker.tracker.counted_elsewhere = FIFOCache(100)
-        tracker.tracker.answered_tools = FIFOCache(100)
-        index.spent = LRUCache(100)
+        tracker.tracker.counted_elsewhere = Recent(100)
+        tracker.tracker.answered_tools = Recent(100)
+        index.points = Recent(100)
 
 
 def drop_exemplars():
