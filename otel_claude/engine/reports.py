@@ -19,14 +19,13 @@ if TYPE_CHECKING:
 
     from ..formats.messages import Reply, Request
     from ..formats.prompt import Prompt
-    from ..formats.results import Result
     from ..ledger.units import Amounts
     from ..observers.costs import Split
     from ..observers.findings import Finding
     from ..observers.record import Progress
     from ..pricing.cost import Bill
     from ..runs.limits import Limits
-    from ..runs.rules import Streaks
+    from ..runs.rules import Answer, Streaks
     from ..stop import Stop
     from .inputs import Endpoint
 
@@ -228,20 +227,6 @@ class ToolReport(Struct, frozen=True):
     content: object = None
     shown_by: ObservedTurn | None = None
     """The turn that showed the result."""
-
-
-class Answer(Struct, frozen=True):
-    tool: str
-    is_declared: bool
-    signature: int
-    result: Result
-    repeats: int
-    """How often the loop has had this result from this call; 0 for a polling tool."""
-    steady: int
-    """The result's digest, without its drift."""
-    started_at: int | None
-    ended_at: int | None
-    """Both are known if the call was timed exactly."""
 
 
 class RoundReport(Struct, frozen=True):

@@ -16,19 +16,20 @@ from collections import Counter
 from collections.abc import Sequence
 from contextvars import ContextVar
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from ..faults import contained
-from ..formats.encoding import Json, as_dict, as_list, as_text, field, signature
-from ..formats.messages import Reply, Request, ToolUse
+from ..formats.encoding import Json, as_dict, as_list, as_text, field
+from ..formats.messages import Reply, Request, ToolUse, read_tool_use
 from ..formats.prompt import LOOK_BACK, blocks_of, pause_mark, whole_mark
 from ..formats.results import FailureTest, Result, Status, read_result
 from ..ledger.holds import spend
 from ..runs import rules
 from ..runs import tracker as tracking
+from ..runs.limits import Limits
+from ..runs.rules import Answer
 from ..runs.state import Caller, Loop, Phase, Round, ToolCall
 from ..runs.tracker import tracker
 from . import runs
@@ -40,7 +41,6 @@ from .reports import (
     SERVER,
     SHARED,
     UNANSWERED,
-    Answer,
     Observed,
     RoundReport,
     Streaking,
@@ -141,7 +141,8 @@ def _follow_server_calls(turn: Turn, reply: Reply, sent_at: int) -> None:
     for result in reply.server_results:
         if waiting.get(result.id):
             call = waiting[result.id].pop()
-            ended += count(call, *outcome(result.failed), SERVER, sent_at, now, None, turn)
+            outcome, error = (FAILED, TOOL_ERROR) if result.failed else (OK, None)
+            ended += count(call, outcome, error, SERVER, sent_at, now, None, turn)
     turn.setup.observer.tools_ended(ToolsReport(ended))
     with tracker.lock:
         round.calls = [call for call in round.calls if not call.counted]
@@ -206,12 +207,10 @@ def count(
     return [ended]
 
 
-def outcome(failed: bool) -> tuple[str, str | None]:
-    return (FAILED, TOOL_ERROR) if failed else (OK, None)
-
-
 def outcome_of(result: Result) -> tuple[str, str | None]:
-    return (FAILED, INFERRED_ERROR) if result.status is Status.INFERRED else outcome(result.failed)
+    if not result.failed:
+        return OK, None
+    return FAILED, INFERRED_ERROR if result.status is Status.INFERRED else TOOL_ERROR
 
 
 def is_form(round: Round) -> bool:
@@ -252,67 +251,49 @@ def answer(turn: Turn, round: Round, body: Json, messages: list[Any]) -> None:
 
 
 def _count_results(turn: Turn, round: Round, body: Json, messages: list[Any]) -> None:
-    setup, loop, limits = turn.setup, turn.loop, turn.limits
-    polling = cast("tuple[str, ...]", limits.polling_tools)
+    loop, limits, now = turn.loop, turn.limits, turn.started_at / 1e9
     if turn.origin.step is not None:
         blocks = turn.origin.step.results
     else:
-        blocks = _latest_results(messages, turn.tail.result_at, [call.id for call in round.calls])
-    results, missing = [], []
+        blocks = _latest_results(messages, turn.tail.result_at, round.calls)
+    answers, missing, waited = [], [], (turn.started_at - round.asked_at) / 1e9
     ended: list[ToolReport] = []
     timing = INFERRED if len(round.calls) == 1 else SHARED
     for call in round.calls:
-        if blocks.get(call.id):
-            results.append((call, _take_result(turn, call, blocks[call.id].pop(0), timing, ended)))
-            if call.name not in tracker.answered_tools:
-                with tracker.lock:
-                    tracker.answered_tools.put(call.name, None)
-        else:
+        if call.name == "wait" and _has_wait_tool(body):
+            waited = max(waited, rules.WAIT_TOOL_SECONDS)
+        if not blocks.get(call.id):
             missing.append(call.name)
+            continue
+        result = _take_result(turn, call, blocks[call.id].pop(0), timing, ended)
+        answers.append(_judge(loop, call, result, limits, now))
+        if call.name not in tracker.answered_tools:
+            with tracker.lock:
+                tracker.answered_tools.put(call.name, None)
     if running := round.loop.run.links.running:
         for call_id, later in blocks.items():
             while later and (earlier := running.get(call_id)) is not None:
-                results.append((earlier, _take_result(turn, earlier, later.pop(0), INFERRED, ended)))
-    judged = [_judge(loop, call.name, call.signature, result, polling, True) for call, result in results]
-    if judged:
-        waited = (turn.started_at - round.asked_at) / 1e9
-        if _calls_wait(round, body):
-            waited = max(waited, rules.WAIT_TOOL_SECONDS)
-        _count_round(loop, [answer for answer, _ in judged], polling, waited, round.forced)
-        round.loop.streaks = loop.streaks  # another, where the loop has moved to this block
+                result = _take_result(turn, earlier, later.pop(0), INFERRED, ended)
+                answers.append(_judge(loop, earlier, result, limits, now))
+    if answers:  # the round's loop is another, where that has moved to this block
+        round.loop.streaks = loop.streaks = rules.after_round(loop.streaks, answers, waited, round.forced)
     if missing:
         ended += _leave_unanswered(round)
-    answers = [
-        Answer(call.name, call.declared, call.signature, result, times, answer.result, call.started_at, call.ended_at)
-        for (call, result), (answer, times) in zip(results, judged, strict=True)
-    ]
     streaking = Streaking(loop.streaks, limits)
     shown = RoundReport(turn.run.observed, missing, any(blocks.values()), None, answers, loop.observed, streaking)
-    setup.observer.tools_ended(ToolsReport(ended, shown))
+    turn.setup.observer.tools_ended(ToolsReport(ended, shown))
 
 
-def _judge(
-    loop: Loop, tool: str, call: int, result: Result, polling: Sequence[str], ignores_drift: bool
-) -> tuple[rules.Answer, int]:
-    """With how often the call has now given this result."""
-    before = loop.calls.pop(call, None)
-    so_far = loop.calls[call] = rules.after_result(before, result, time.time() if ignores_drift else None)
+def _judge(loop: Loop, call: ToolCall, result: Result, limits: Limits, now: float | None) -> Answer:
+    """Adds the result to those that the loop has had from this call. With no `now`, drift counts as a difference."""
+    so_far = loop.calls[call.signature] = rules.after_result(loop.calls.pop(call.signature, None), result, now)
     if len(loop.calls) > _MOST_CALLS:
         del loop.calls[next(iter(loop.calls))]
-    if tool in polling:
-        status = Status.OK if result.status is Status.INFERRED else result.status
-        return rules.Answer(tool, call, so_far.steady, status), 0
-    answer = rules.Answer(tool, call, so_far.steady, result.status, so_far.failures.get(so_far.steady, 0))
-    return answer, so_far.times[so_far.steady]
-
-
-def _count_round(loop: Loop, answers: list[rules.Answer], polling: Sequence[str], waited: float, forced: bool) -> None:
-    polls = bool(polling) and any(answer.tool in polling for answer in answers)
-    loop.streaks = rules.after_round(loop.streaks, answers, waited=waited, forced=forced, polls=polls)
-
-
-def _calls_wait(round: Round, body: Json) -> bool:
-    return any(call.name == "wait" for call in round.calls) and _has_wait_tool(body)
+    steady, is_polling, repeats, failures = so_far.steady, call.name in limits.polling_tools, 0, 0
+    if not is_polling:
+        repeats, failures = so_far.times[steady], so_far.failures.get(steady, 0)
+    timed = (call.started_at, call.ended_at) if call.started_at and call.ended_at else None
+    return Answer(call.name, call.signature, result, steady, repeats, failures, is_polling, call.declared, timed)
 
 
 def _has_wait_tool(body: Json) -> bool:
@@ -326,21 +307,34 @@ def _take_result(turn: Turn, call: ToolCall, block: Json, timing: str, ended: li
     result, asked = read_result(block, call.name, turn.setup.is_failure), call.round
     if call.raised and result.status is not Status.FLAGGED:
         result = replace(result, status=Status.UNFLAGGED, failed=True)
+    if result.status is Status.RUNNING:
+        _keep_running(call)
+        return result
+    if asked.loop.run.links.running:
+        _stop_running(call)
+    outcome, error = outcome_of(result)
+    end = max(asked.asked_at, turn.started_at)
+    ended += count(call, outcome, error, timing, asked.asked_at, end, block.get("content"), turn)
+    return result
+
+
+def _keep_running(call: ToolCall) -> None:
+    """A round of its own keeps it open."""
     with tracker.lock:
-        running = asked.loop.run.links.running
-        if result.status is Status.RUNNING:
-            if call.id not in running and not call.counted:  # a round of its own keeps it open
-                call.round, call.ended_at = replace(asked, calls=[call], keys=[], answered=False), None
-                _open(call.round, None)
-                running[call.id] = call
-            return result
+        running = call.round.loop.run.links.running
+        if call.id not in running and not call.counted:
+            call.round, call.ended_at = replace(call.round, calls=[call], keys=[], answered=False), None
+            _open(call.round, None)
+            running[call.id] = call
+
+
+def _stop_running(call: ToolCall) -> None:
+    with tracker.lock:
+        running = call.round.loop.run.links.running
         if running.get(call.id) is call:
             del running[call.id]
-            _close(asked)
+            _close(call.round)
             call.ended_at = None  # its function may have returned long ago, having only started the work
-    start, end = asked.asked_at, max(asked.asked_at, turn.started_at)
-    ended += count(call, *outcome_of(result), timing, start, end, block.get("content"), turn)
-    return result
 
 
 def _take_late_results(turn: Turn, messages: list[Any]) -> None:
@@ -356,35 +350,32 @@ def _take_late_results(turn: Turn, messages: list[Any]) -> None:
 def _meet_halfway(turn: Turn, body: Json, messages: list[Any]) -> Round:
     """Take the loop's turns and rounds from its history. Only the last round is counted, and with no time."""
     setup, loop, at = turn.setup, turn.loop, turn.started_at
-    turns, has_wait_tool = _past_turns(messages, setup.is_failure), _has_wait_tool(body)
-    polling = cast("tuple[str, ...]", turn.limits.polling_tools)
-    loop.turns = len(turns)
+    round = Round(loop, loop.opening, turn.origin.caller, at, answered=True, shown=whole_mark(body, messages))
+    turns, has_wait_tool = _past_turns(round, messages, setup.is_failure), _has_wait_tool(body)
     asked = [past for past in turns if past]
     for past in asked:
         # A history does not show which rounds waited, so a time in a result has to pass for progress.
-        answers = [_judge(loop, c.name, c.signature, c.result, polling, False)[0] for c in past if c.result]
-        if answers:
-            waits = has_wait_tool and any(call.name == "wait" for call in past)
-            _count_round(loop, answers, polling, rules.WAIT_TOOL_SECONDS if waits else 0, False)
-    round = Round(loop, loop.opening, turn.origin.caller, at, answered=True, shown=whole_mark(body, messages))
-    round.turns, round.streaks = loop.turns, loop.streaks
+        if answers := [_judge(loop, call, result, turn.limits, None) for call, result in past if result]:
+            waits = has_wait_tool and any(call.name == "wait" for call, _ in past)
+            loop.streaks = rules.after_round(loop.streaks, answers, rules.WAIT_TOOL_SECONDS if waits else 0)
+    round.turns = loop.turns = len(turns)
+    round.streaks = loop.streaks
     missing, ended = [], []
-    for earlier in asked[-1] if asked else ():
-        call = ToolCall(round, earlier.id, earlier.name, None, earlier.signature, declared=False)
+    for call, result in asked[-1] if asked else ():
         round.calls.append(call)
         with tracker.lock:
             _open(round, call.id)
             call.counted = tracker.counted_elsewhere.pop((call.id, call.signature), False) is None
-            for outer in turn.lineage if earlier.result is not None and not call.counted else ():
+            for outer in turn.lineage if result is not None and not call.counted else ():
                 outer.tool_calls += 1
-        if earlier.result is None:
+        if result is None:
             missing.append(call.name)
-        elif earlier.result.status is not Status.RUNNING:
-            ended += count(call, *outcome_of(earlier.result), None, at, at)
+        elif result.status is not Status.RUNNING:
+            ended += count(call, *outcome_of(result), None, at, at)
     with tracker.lock:
         _close(round)
     known = {call.id for call in round.calls}
-    has_unknown = bool(asked) and not known.issuperset(_latest_results(messages, len(messages) - 1, list(known)))
+    has_unknown = bool(asked) and not known.issuperset(_latest_results(messages, len(messages) - 1, round.calls))
     shown = RoundReport(turn.run.observed, missing, has_unknown and not (has_wait_tool and body.get("tools")))
     setup.observer.tools_ended(ToolsReport(ended, shown))
     return round
@@ -491,21 +482,17 @@ def _pay_for(turn: Turn, guests: dict[Any, None]) -> None:
 # Reading results from a history
 
 
-class _PastCall(Struct, frozen=True):
-    id: str
-    name: str
-    signature: int
-    result: Result | None
+_PastCall = tuple[ToolCall, Result | None]
 
 
 def _result_blocks(message: Any) -> list[Json]:
     return [block for block in blocks_of(message) if type(block) is dict and block.get("type") == "tool_result"]
 
 
-def _latest_results(messages: list[Any], at: int, asked: Sequence[str]) -> dict[str, list[Any]]:
+def _latest_results(messages: list[Any], at: int, asked: Sequence[ToolCall]) -> dict[str, list[Any]]:
     """The result blocks, by ID, from message `at` back to the reply that made the `asked` calls."""
     found: dict[str, list[Any]] = {}
-    missing = set(asked)
+    missing = {call.id for call in asked}
     for index in range(at, max(at - 2 * len(asked) - LOOK_BACK, -1), -1):
         results = _result_blocks(messages[index])
         if found and not any(as_text(block.get("tool_use_id")) in missing for block in results):
@@ -521,14 +508,14 @@ def _latest_results(messages: list[Any], at: int, asked: Sequence[str]) -> dict[
     return found
 
 
-def _past_turns(messages: list[Any], is_failure: FailureTest | None) -> list[list[_PastCall]]:
+def _past_turns(round: Round, messages: list[Any], is_failure: FailureTest | None) -> list[list[_PastCall]]:
     """The calls of each turn since the last user message without tool results, oldest first."""
     turns: list[list[_PastCall]] = []
     results: dict[str, Json] = {}
     for message in reversed(messages):
         role, content = field(message, "role"), [as_dict(block) for block in blocks_of(message)]
         if role == "assistant":
-            turns.append([_past_call(b, results, is_failure) for b in content if b.get("type") == "tool_use"])
+            turns.append([_past_call(round, b, results, is_failure) for b in content if b.get("type") == "tool_use"])
         elif role == "user":
             found = {as_text(block.get("tool_use_id")): block for block in _result_blocks(message)}
             if not found and not results:
@@ -539,7 +526,7 @@ def _past_turns(messages: list[Any], is_failure: FailureTest | None) -> list[lis
     return turns[::-1]
 
 
-def _past_call(block: Any, results: dict[str, Json], is_failure: FailureTest | None) -> _PastCall:
-    call_id, name = as_text(block.get("id")), as_text(block.get("name"))
-    result = read_result(results[call_id], name, is_failure) if call_id in results else None
-    return _PastCall(call_id, name, signature(name, block.get("input") or {}), result)
+def _past_call(round: Round, block: Json, results: dict[str, Json], is_failure: FailureTest | None) -> _PastCall:
+    use = read_tool_use(block)
+    result = read_result(results[use.id], use.name, is_failure) if use.id in results else None
+    return ToolCall(round, use.id, use.name, None, use.signature, declared=False), result

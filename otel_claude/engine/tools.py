@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from typing import Any
 
-from ..formats.encoding import Json, as_text, field, signature
-from ..formats.messages import ToolUse
+from ..formats.encoding import Json
+from ..formats.messages import ToolUse, read_tool_use
 from ..runs.state import Round, RunState, ToolCall
 from ..runs.tracker import tracker
 from . import rounds, runs
@@ -22,18 +22,17 @@ _MOST_COMPARED = 256
 
 def claim_by_id(origin: Origin, block: object) -> ToolCall | None:
     """The call that a `tool_use` block stands for. One that this process never saw asked for is made up."""
-    use = ToolUse(as_text(field(block, "id")), as_text(field(block, "name")), field(block, "input") or {}, False)
-    asked = signature(use.name, use.input)
+    use = read_tool_use(block)
     with tracker.lock:
-        if origin.call is not None and (origin.call.id, origin.call.signature) == (use.id, asked):
+        if origin.call is not None and (origin.call.id, origin.call.signature) == (use.id, use.signature):
             return None  # already being timed
         homes = [run.links for run in origin.run.lineage] if origin.run else [index.outside]
-        call = _first(links.waiting_call(use.id, asked, origin) for links in homes)
+        call = _first(links.waiting_call(use.id, use.signature, origin) for links in homes)
         if call is None:  # a worker that was handed the block, and not the run
             others = [index.outside] if origin.run else [run.links for run in tracker.blocks]
-            call = _first(links.waiting_call(use.id, asked, origin) for links in others)
+            call = _first(links.waiting_call(use.id, use.signature, origin) for links in others)
         if call is None:
-            if any(links.knows(use.id, asked) for links in homes):
+            if any(links.knows(use.id, use.signature) for links in homes):
                 return None  # run a second time, and counted once
             call = make_up(origin, use, is_declared=False)
             tracker.count_elsewhere([call])

@@ -46,19 +46,28 @@ def plain(value: Any) -> Any:
 
 _compact = msgspec.json.Encoder(enc_hook=plain)
 _sorted = msgspec.json.Encoder(enc_hook=plain, order="sorted")
+_UNENCODABLE = (UnicodeEncodeError, TypeError)  # half of a surrogate pair, or a key that is not text
 
 
-def encode(value: object, encoder: msgspec.json.Encoder = _compact) -> bytes:
+def encode(value: object) -> bytes:
     try:
-        return encoder.encode(value)
-    except (UnicodeEncodeError, TypeError):  # half of a surrogate pair, or a key that is not text
+        return _compact.encode(value)
+    except _UNENCODABLE:
+        return ascii(value).encode()
+
+
+def encode_sorted(value: object) -> bytes:
+    """The same whatever the order of its keys."""
+    try:
+        return _sorted.encode(value)
+    except _UNENCODABLE:
         return ascii(value).encode()
 
 
 def encode_each(values: Sequence[object]) -> list[bytes]:
     try:
         return list(map(_compact.encode, values))
-    except (UnicodeEncodeError, TypeError):
+    except _UNENCODABLE:
         return list(map(encode, values))
 
 
@@ -75,11 +84,6 @@ def loads(data: bytes | bytearray | str) -> Any:
 def decode(data: bytes | bytearray) -> Json:
     """A JSON object; empty for anything else."""
     return as_dict(loads(data))
-
-
-def signature(name: str, tool_input: object) -> int:
-    """Equal for two calls with the same name and input, whatever the order of their keys."""
-    return hash((name, encode(tool_input, _sorted)))
 
 
 def utf8_size(text: str) -> int:

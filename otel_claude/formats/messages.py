@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from . import schema
-from .encoding import Json, as_count, as_dict, as_list, as_text, decode, encode, utf8_size
+from .encoding import Json, as_count, as_dict, as_list, as_text, decode, encode, encode_sorted, field, utf8_size
 
 SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 SMALLEST_REPLY = 256
@@ -166,6 +166,9 @@ class ToolUse(Struct, frozen=True):
     name: str
     input: Any
     on_server: bool
+    signature: int
+    size: int
+    """Bytes of its input as JSON."""
 
 
 class ServerResult(Struct, frozen=True):
@@ -228,8 +231,15 @@ def read_reply(message: Json, complete: bool = True, error: str | None = None) -
     return _reply(schema.salvage(message, schema.Message), message, complete, error)
 
 
-def read_tool_use(block: Json) -> ToolUse:
-    return ToolUse(as_text(block.get("id")), as_text(block.get("name")), block.get("input") or {}, False)
+def read_tool_use(block: object) -> ToolUse:
+    return tool_use(as_text(field(block, "id")), as_text(field(block, "name")), field(block, "input"))
+
+
+def tool_use(call_id: str, name: str, given: Any, on_server: bool = False) -> ToolUse:
+    """Two calls with the same name and input have the same signature, whatever the order of their keys."""
+    tool_input = given or {}
+    encoded = encode_sorted(tool_input)
+    return ToolUse(call_id, name, tool_input, on_server, hash((name, encoded)), len(encoded))
 
 
 def read_usage(usage: Json) -> Usage:
@@ -248,7 +258,7 @@ def _reply(message: schema.Message, source: Json | bytes, complete: bool, error:
     for block in message.content:
         kind = block.type
         if kind == "tool_use" or kind in SERVER_CALLS:
-            uses.append(ToolUse(block.id, block.name, block.input or {}, kind != "tool_use"))
+            uses.append(tool_use(block.id, block.name, block.input, kind != "tool_use"))
         elif kind == "text":
             texts.append(block.text)
         elif kind == "thinking":

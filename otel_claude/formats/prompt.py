@@ -21,8 +21,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from .. import forks
-from .encoding import Json, as_count, as_dict, as_list, as_text, encode, encode_each, field, signature
-from .messages import SERVER_CALLS, Request
+from .encoding import Json, as_count, as_dict, as_list, as_text, encode, encode_each, encode_sorted, field
+from .messages import SERVER_CALLS, Request, read_tool_use
 from .pdf import count_pages
 
 NO_CACHE, FIVE_MINUTES, ONE_HOUR = 0, 1, 2
@@ -109,13 +109,13 @@ def asked_signature(messages: Sequence[Any], call_id: str, before: int) -> int |
     for at in range(before - 1, max(before - LOOK_BACK, -1), -1):
         for block in blocks_of(messages[at]):
             if field(block, "type") == "tool_use" and as_text(field(block, "id")) == call_id:
-                return signature(as_text(field(block, "name")), field(block, "input") or {})
+                return read_tool_use(block).signature
     return None
 
 
 def whole_mark(body: Json, messages: Sequence[Any]) -> int:
     """A fingerprint of a whole conversation, which takes time in proportion to it."""
-    return signature("", (body.get("system") or None, messages))
+    return hash(encode_sorted((body.get("system") or None, messages)))
 
 
 def pause_mark(last_server_call: str) -> str:

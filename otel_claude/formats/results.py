@@ -135,15 +135,14 @@ def is_error_object(text: str) -> bool:
 def _reports_failure(text: str) -> bool:
     """A report of an error opens with it. A result that only mentions one does not."""
     opening = text[:_OPENING]
-    if wrapper := _WRAPPER.match(opening):
+    if not opening[:1].isalpha() and (wrapper := _WRAPPER.match(opening)):
         opening = opening[wrapper.end() :]
     if opening.startswith("{"):
         return _is_failed_object(text, opening)
     if opening.startswith("meta="):  # an MCP result that was passed to str()
         return "isError=True" in text[-_ENDING:] or "is_error=True" in text[-_ENDING:]
-    head, tail = opening.lower(), text[-_ENDING:].lower()
-    edges = head + tail
-    if ("exit" in edges or "return" in edges or "code" in edges) and (statuses := _exit_statuses(head, tail)):
+    edges = (text if len(text) < _OPENING + _ENDING else opening + text[-_ENDING:]).lower()
+    if ("exit" in edges or "code" in edges) and (statuses := _exit_statuses(opening.lower(), text[-_ENDING:].lower())):
         return not any(status in _SUCCESSES for status in statuses)  # the command may have printed another's
     return _REPORT.match(opening) is not None and _LISTING.search(opening) is None
 

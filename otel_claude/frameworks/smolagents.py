@@ -16,7 +16,7 @@ from ..context.scope import Scope, current_binding
 from ..engine import tools
 from ..engine.inputs import Step
 from ..formats.encoding import Json
-from ..formats.messages import ToolUse
+from ..formats.messages import tool_use
 from ..hooks import Args, Function, Hook, Kwargs
 from ..runs.state import ToolCall
 from ..stop import LimitExceeded
@@ -85,7 +85,7 @@ class AgentStep(Watch):
             self.results[call_id] = [{"content": str(error or memory.observations), "is_error": error is not None}]
 
     def ask_for_code(self, code: str) -> Json:
-        use = ToolUse(f"call_{uuid4().hex}", _INTERPRETER, {"code": code}, False)
+        use = tool_use(f"call_{uuid4().hex}", _INTERPRETER, {"code": code})
         if self.step is not None:
             tools.ask_in_text(self.step, use)
         return {"id": use.id, "name": use.name, "input": use.input}
@@ -186,7 +186,7 @@ class CallInCode(_Work):
     def begin(self) -> None:
         place, name = origin(), self.instance.name
         if place.call is not None and place.call.name == _INTERPRETER and name != "final_answer":
-            self.open(tools.make_up(place, ToolUse(f"call_{uuid4().hex}", name, {}, False), is_declared=True))
+            self.open(tools.make_up(place, tool_use(f"call_{uuid4().hex}", name, {}), is_declared=True))
 
     def see(self, value: Any) -> None:
         super().see(value if isinstance(value, str | dict) else "")  # code passes objects of any size

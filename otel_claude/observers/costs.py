@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from .. import forks
 from ..engine.reports import NO_NAMES, AttemptReport, ChargeReport, Names, ObservedRun
-from ..formats.encoding import as_dict, as_text, encode, utf8_size
+from ..formats.encoding import as_dict, as_text, utf8_size
 from ..formats.messages import Reply
 from ..formats.prompt import (
     ASSISTANT,
@@ -257,7 +257,7 @@ def _split_reply(reply: Reply, tokens: int) -> dict[str, float]:
         return {ASSISTANT: tokens}
     sizes: Sums = defaultdict(float)
     for use in reply.uses:
-        sizes[tool_source(use.name)] += len(encode(use.input)) + len(use.name) + _BYTES_AROUND_A_CALL
+        sizes[tool_source(use.name)] += use.size + len(use.name) + _BYTES_AROUND_A_CALL
     calls = sum(sizes.values())
     shown = tokens - min(tokens, reply.reasoning)
     prose = utf8_size(reply.text) + (0 if reply.reasoning else reply.thinking_size)

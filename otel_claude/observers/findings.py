@@ -16,7 +16,6 @@ from ..engine.reports import (
     EXACT,
     INFERRED,
     UNANSWERED,
-    Answer,
     AttemptReport,
     ObservedLoop,
     ObservedRun,
@@ -27,7 +26,7 @@ from ..engine.reports import (
 )
 from ..faults import log_once
 from ..formats.results import Status
-from ..runs.rules import STALL_WINDOW
+from ..runs.rules import STALL_WINDOW, Answer
 from ..telemetry import table
 from ..telemetry.meter import Meter, label_text
 from . import log
@@ -142,6 +141,8 @@ class Findings:
     def note(self, run: ObservedRun, findings: Sequence[Finding], turn: ObservedTurn | None = None) -> None:
         """A run has each code once for each tool or cause. A repeat adds to its dollars and seconds."""
         for found in findings:
+            if not (found.usd or found.seconds) and (found.code, found.tool, found.cause) in run.findings:
+                continue
             found = replace(found, tool=found.tool and label_text(found.tool))
             with _lock:
                 new = _merge(run.findings, found, run.turns)
@@ -192,12 +193,12 @@ class Findings:
         for answer in round.answers:
             if answer.result.size > LARGE_RESULT_BYTES:
                 found.append(Finding("large_result", answer.tool))
-            if answer.result.status in (Status.UNFLAGGED, Status.INFERRED):
+            if answer.result.failed and answer.result.status is not Status.FLAGGED:
                 found.append(Finding("unflagged_error", answer.tool))
             if answer.repeats == _REPEATS:
                 found.append(Finding("repeated_call", answer.tool))
-            if answer.started_at and answer.ended_at:
-                intervals.append((answer.started_at, answer.ended_at))
+            if answer.timed is not None:
+                intervals.append(answer.timed)
         if round.has_unknown_result:
             found.append(Finding("unknown_result"))
         if len(intervals) > 1 and (lost := _lost_in_series(intervals)) >= _SERIAL_LOSS_SECONDS:
@@ -229,17 +230,16 @@ def _lost_in_series(intervals: list[tuple[int, int]]) -> float:
 
 
 def _in_streaks(streaking: Streaking) -> list[Finding]:
-    streaks, limits, found = streaking.streaks, streaking.limits, list[Finding]()
-    if not (streaks.stalled or streaks.failed or streaks.seems_failed):
-        return found
-    for code, streak, usual, limit in (
-        ("stalling", streaks.stalled, _STALLING_ROUNDS, limits.stalled_rounds),
-        ("failing", streaks.failed, _FAILING_ROUNDS, limits.failed_rounds),
-        ("failing", streaks.seems_failed, _FAILING_ROUNDS, None),
-    ):
-        if streak and (streak >= usual or (limit is not None and streak >= limit - 1)):
-            found.append(Finding(code))
+    streaks, limits, found = streaking.streaks, streaking.limits, []
+    if streaks.repeats and _is_long(streaks.stalled, _STALLING_ROUNDS, limits.stalled_rounds):
+        found.append(Finding("stalling"))
+    if streaks.seems_failed >= _FAILING_ROUNDS or _is_long(streaks.failed, _FAILING_ROUNDS, limits.failed_rounds):
+        found.append(Finding("failing"))
     return found
+
+
+def _is_long(streak: int, usual: int, limit: int | None) -> bool:
+    return streak > 0 and (streak >= usual or (limit is not None and streak >= limit - 1))
 
 
 class _Sender(Struct, gc=False):
@@ -249,30 +249,34 @@ class _Sender(Struct, gc=False):
 
 def _in_loop(loop: ObservedLoop, answers: Sequence[Answer], is_stalled: bool) -> list[Finding]:
     """Repetition that may be honest work, and so stops nothing."""
-    found = []
-    results = hash(tuple(sorted([(answer.tool, answer.result.digest) for answer in answers])))
-    # A failure has its own findings, and a polling tool, whose repeats are 0, is expected to say the same.
-    if results not in loop.recent or any(answer.result.failed or not answer.repeats for answer in answers):
+    found, results, is_excused = [], [], False
+    for answer in answers:
+        results.append((answer.tool, answer.result.digest))
+        # A failure has its own findings, and a polling tool is expected to say the same.
+        is_excused = is_excused or answer.result.failed or answer.is_polling
+        if not answer.result.failed:
+            loop.successes += 1
+            if loop.failures:
+                loop.failures.pop(answer.tool, None)
+                loop.failures.pop(answer.call, None)
+        elif _thrashes(loop, answer):
+            found.append(Finding("thrash", answer.tool))
+    results.sort()
+    digest = hash(tuple(results))
+    if is_excused or digest not in loop.recent:
         loop.same_results = 0
     elif not is_stalled:
         loop.same_results += 1
-    loop.recent = (results, *loop.recent[: STALL_WINDOW - 1])
+    loop.recent = (digest, *loop.recent[: STALL_WINDOW - 1])
     if loop.same_results == _SAME_RESULTS:
         found.append(Finding("same_result", answers[0].tool))
-    for answer in answers:
-        if not answer.result.failed:
-            loop.successes += 1
-            loop.failures.pop(answer.tool, None)
-            loop.failures.pop(answer.signature, None)
-        elif _thrashes(loop, answer):
-            found.append(Finding("thrash", answer.tool))
     return found
 
 
 def _thrashes(loop: ObservedLoop, answer: Answer) -> bool:
     """A shell both edits and tests, so each call counts by itself too."""
     thrashes = False
-    for key in (answer.tool, answer.signature):
+    for key in (answer.tool, answer.call):
         earlier = loop.failures.pop(key, [])[1 - _THRASH_FAILURES :]
         failures = loop.failures[key] = [*earlier, (answer.steady, loop.successes)]
         ways, successes = map(set, zip(*failures, strict=True))

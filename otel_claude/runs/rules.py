@@ -36,7 +36,8 @@ WAIT_TOOL_SECONDS = 10**0.5
 FEWEST_DOUBTFUL = 20
 """Failures that are inferred, or that come among successes, stop no loop before there are this many."""
 
-_FOLLOW_UP = "a follow-up message"
+_NO_RESULT = Result(Status.OK, False, 0, 0)
+_NO_FAILURES: dict[int, int] = {}
 _MOST_NAMED, _MOST_RESULTS = 4, 32
 _LEAST_WEIGHT = 0.05
 _ROUNDS_A_WAIT = 6
@@ -44,16 +45,23 @@ _ROUNDS_A_WAIT = 6
 
 
 class Answer(Struct, frozen=True, gc=False):
-    """A call with its result, as the rules see it."""
+    """A call with its result, as the rules and the observer see it."""
 
     tool: str
+    """Empty for a follow-up message."""
     call: int
     """A digest of its name and input."""
-    result: int
-    """A digest that leaves out drift."""
-    status: Status = Status.OK
+    result: Result
+    steady: int
+    """The result's digest, without its drift."""
+    repeats: int = 0
+    """How often the loop has had this result from this call; 0 for a polling tool, like the next."""
     same_failures: int = 0
     """How often the call has now failed in this way, since it last succeeded."""
+    is_polling: bool = False
+    is_declared: bool = False
+    timed: tuple[int, int] | None = None
+    """When it began and ended, if it was timed exactly."""
 
 
 class Streaks(Struct, frozen=True, gc=False):
@@ -71,13 +79,16 @@ class Streaks(Struct, frozen=True, gc=False):
     recent: tuple[int, ...] = ()
     """The digests of the last rounds."""
     repeating: tuple[str, ...] = ()
-    """What the stalled rounds were made of."""
+    """The tools that the stalled rounds were made of."""
     failing: tuple[str, ...] = ()
     """The tools that the last round's failures point to."""
 
     @property
     def stalled(self) -> int:
         return int(self.repeats + 1e-6)  # twenty twentieths make one
+
+
+NO_STREAKS = Streaks()
 
 
 class Outcomes(Struct, frozen=True, gc=False):
@@ -102,8 +113,8 @@ def after_result(before: Outcomes | None, result: Result, now: float | None) -> 
     else:
         steady = result.digest
     if before is None:
-        return Outcomes(result.digest, steady, {steady: 1}, {steady: 1} if result.failed else {})
-    failures = _once_more(before.failures, steady) if result.failed else {}
+        return Outcomes(result.digest, steady, {steady: 1}, {steady: 1} if result.failed else _NO_FAILURES)
+    failures = _once_more(before.failures, steady) if result.failed else _NO_FAILURES
     return Outcomes(result.digest, steady, _once_more(before.times, steady), failures)
 
 
@@ -115,35 +126,33 @@ def _once_more(counts: dict[int, int], digest: int) -> dict[int, int]:
     return more
 
 
-def after_round(
-    before: Streaks, answers: Sequence[Answer], *, waited: float = 0, forced: bool = False, polls: bool = False
-) -> Streaks:
-    """`waited` is the seconds that its tools took. `polls` says that one of them is among the `polling_tools`."""
-    digest = hash(tuple(sorted([(answer.call, answer.result) for answer in answers])))
-    repeats = 0.0
-    waits: tuple[float, ...] = ()
-    repeating: tuple[str, ...] = ()
+def after_round(before: Streaks, answers: Sequence[Answer], waited: float = 0, forced: bool = False) -> Streaks:
+    """`waited` is the seconds that its tools took."""
+    pairs, tools, failures, polls = [], [], [], False
+    for answer in answers:
+        pairs.append((answer.call, answer.steady))
+        tools.append(answer.tool)
+        polls = polls or answer.is_polling
+        if answer.result.failed and not (answer.is_polling and answer.result.status is Status.INFERRED):
+            failures.append(answer)
+    pairs.sort()
+    digest = hash(tuple(pairs))
+    recent, forced_rounds = (digest, *before.recent[: STALL_WINDOW - 1]), before.forced + 1 if forced else 0
+    after = Streaks(forced=forced_rounds, recent=recent)
     if digest in before.recent and not polls:
         waits = (waited, *before.waits[: _ROUNDS_A_WAIT - 1])
-        repeats = before.repeats + _weight(max(waits))
-        repeating = _few(*before.repeating, *(_quoted(answer.tool) for answer in answers))
-    failures = [answer for answer in answers if answer.status not in (Status.OK, Status.RUNNING)]
-    seems_failed, same_failures, failing = len(failures) == len(answers), 0, []
-    if failures:
-        same_failures = max(answer.same_failures for answer in failures)
-        failing = [answer.tool for answer in failures if seems_failed or answer.same_failures == same_failures]
-    has_failed = seems_failed and all(answer.status is not Status.INFERRED for answer in failures)
-    return Streaks(
-        repeats=repeats,
-        failed=before.failed + 1 if has_failed else 0,
-        seems_failed=before.seems_failed + 1 if seems_failed else 0,
-        same_failures=same_failures,
-        forced=before.forced + 1 if forced else 0,
-        waits=waits,
-        recent=(digest, *before.recent[: STALL_WINDOW - 1]),
-        repeating=repeating,
-        failing=_few(*map(_quoted, failing)) if failing else (),
-    )
+        repeats, repeating = before.repeats + _weight(max(waits)), _few(*before.repeating, *tools)
+        after = replace(after, repeats=repeats, waits=waits, repeating=repeating)
+    if not failures:
+        return after
+    same_failures = max(answer.same_failures for answer in failures)
+    if len(failures) < len(answers):
+        failures = [answer for answer in failures if answer.same_failures == same_failures]
+    elif any(answer.result.status is Status.INFERRED for answer in failures):
+        after = replace(after, seems_failed=before.seems_failed + 1)
+    else:
+        after = replace(after, seems_failed=before.seems_failed + 1, failed=before.failed + 1)
+    return replace(after, same_failures=same_failures, failing=_few(*(_quoted(answer.tool) for answer in failures)))
 
 
 def _weight(seconds: float) -> float:
@@ -161,13 +170,12 @@ def excused_share(pause: float, reply_repeats: bool) -> float:
 
 def after_follow_up(before: Streaks, reply: int, words: int, cut_tool: str | None, waited: float) -> Streaks:
     """The reply and the words are a round. With no calls it says nothing of failures, unless `max_tokens` cut one."""
-    after = after_round(before, [Answer("", reply, words)], waited=waited)
+    after = after_round(before, [Answer("", reply, _NO_RESULT, words)], waited)
     is_cut = cut_tool is not None
     return replace(
         after,
         failed=before.failed + is_cut,
         seems_failed=before.seems_failed + is_cut,
-        repeating=_few(*before.repeating, _FOLLOW_UP) if after.repeats else (),
         failing=before.failing if cut_tool is None else (f"{_quoted(cut_tool)}, cut off by max_tokens",),
     )
 
@@ -212,12 +220,11 @@ def context_stop(limits: Limits, tokens: int) -> Stop | None:
 
 def _stalled(limit: int, streaks: Streaks) -> Stop:
     rounds = _counted(streaks.stalled, "round")
-    what = f"{rounds} in a row repeated earlier ones with the same results{_listed(streaks.repeating)}"
+    names = [_quoted(tool) if tool else "a follow-up message" for tool in streaks.repeating]
+    what = f"{rounds} in a row repeated earlier ones with the same results{_listed(names)}"
     if max(streaks.waits, default=0) > 1:
         what += ", not counting in full those that waited"
-    cure = (
-        ", or stop sending that message" if _FOLLOW_UP in streaks.repeating else ", or list the tool in polling_tools"
-    )
+    cure = ", or stop sending that message" if "" in streaks.repeating else ", or list the tool in polling_tools"
     return _stop("stalled_rounds", limit, streaks.stalled, what, cure)
 
 

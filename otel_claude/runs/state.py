@@ -15,11 +15,10 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ..engine.reports import Names, Observed, ObservedLoop, ObservedRun, RunReport, Tool
-from ..formats.encoding import signature
 from ..ledger.caps import Sum
 from ..ledger.labels import BUILT_IN, Keys, key_text
 from ..ledger.units import TOKENS, USD, Amounts
-from .rules import STALL_WINDOW, Outcomes, Streaks
+from .rules import NO_STREAKS, STALL_WINDOW, Outcomes, Streaks
 
 if TYPE_CHECKING:
     from ..engine.conversations import Links, Point
@@ -241,7 +240,7 @@ class Loop(Struct, eq=False, weakref=True):
     inside: ToolCall | None
     """The timed tool call that it began in."""
     turns: int = 0
-    streaks: Streaks = Streaks()
+    streaks: Streaks = NO_STREAKS
     calls: dict[int, Outcomes] = {}
     """By the call's signature, with the most recent last."""
     exchanges: Exchanges = Exchanges()
@@ -336,7 +335,7 @@ class ToolCall(Struct, eq=False):
 
     @classmethod
     def of(cls, use: ToolUse, round: Round, declared: bool) -> ToolCall:
-        return cls(round, use.id, use.name, use.input, signature(use.name, use.input), declared, use.on_server)
+        return cls(round, use.id, use.name, use.input, use.signature, declared, use.on_server)
 
     def as_tool(self) -> Tool:
         round, run = self.round, self.round.loop.run.observed

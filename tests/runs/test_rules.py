@@ -6,7 +6,7 @@ import pytest
 
 from otel_claude import Limits
 from otel_claude.formats.drift import without_drift
-from otel_claude.formats.results import Status, read_result
+from otel_claude.formats.results import Result, Status, read_result
 from otel_claude.runs import rules
 from otel_claude.runs.rules import Answer, Streaks
 from tests.support import SHARED
@@ -14,12 +14,16 @@ from tests.support import SHARED
 _STATUS = {"!": Status.FLAGGED, "?": Status.INFERRED}
 
 
+def result_for(mark):
+    return Result(_STATUS.get(mark, Status.OK), mark in _STATUS, 0, 0)
+
+
 def streaks_after(rounds):
     """A word is a round and a letter a call. `!` is a flagged failure, `?` an inferred one, and `~` 2 seconds."""
     streaks = Streaks()
     for word in rounds.split():
         pairs = zip(word, word[1:] + " ", strict=True)
-        answers = [Answer(one, hash(one), 0, _STATUS.get(mark, Status.OK)) for one, mark in pairs if one.isalpha()]
+        answers = [Answer(one, hash(one), result_for(mark), 0) for one, mark in pairs if one.isalpha()]
         streaks = rules.after_round(streaks, answers, waited=2 * word.count("~"))
     return streaks
 
