@@ -13,12 +13,13 @@ from __future__ import annotations
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
-from operator import attrgetter
+from itertools import compress, count
+from operator import attrgetter, ne
 from typing import Any
 
 from cachetools import LRUCache, cached
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from .. import forks
 from .encoding import Json, as_count, as_dict, as_list, as_text, encode, encode_each, encode_sorted, field
@@ -172,6 +173,8 @@ _IMAGE, _PDF_PAGE = (1600, 4800), (2300, 4600)
 _ROLE_BYTES, _TEXT_BYTES = 8, len('{"type":"text","text":""}')
 _SOURCES = {"user": USER, "assistant": ASSISTANT, "system": SYSTEM}
 _CALLS = ("tool_use", *SERVER_CALLS)
+_FLAT = ("text", "tool_use", "tool_result", "thinking")
+"""The usual blocks. Unless their content is a list, they hold no others."""
 _HOLDS_MORE = re.compile(rb'"type":"(?:image|document|tool_reference)"')  # quotes in strings are escaped: keys only
 _LONGEST_NAME = 128
 _MARKED_LENGTH = 200
@@ -232,6 +235,8 @@ class Transcript(Outline, frozen=True, gc=False):
     """The indexes of the assistant's messages."""
     marks: tuple[tuple[int, int], ...] = ()
     """For each of those, the digest of the blocks before it, and the `mark` of its text."""
+    last_reply: tuple[int, int] = (0, 0)
+    """The indexes of the blocks at which the last of those begins and ends."""
 
 
 NO_TRANSCRIPT = Transcript()
@@ -245,18 +250,15 @@ def read_transcript(messages: list[Any], earlier: Transcript, deferred: Mapping[
         return _lone_question(question["content"])
     # A lone message is seldom followed by more, and may be large.
     digests = tuple(map(hash, encode_each(messages))) if len(messages) > 1 else ()
-    unchanged = kept = 0
+    first = kept = 0
     if earlier.digests and deferred == earlier.deferred:
-        for digest, before in zip(digests, earlier.digests, strict=False):
-            if digest != before:
-                break
-            unchanged += 1
-        kept = earlier.start_of(unchanged)
-    first = unchanged if kept else 0
+        changed = compress(count(), map(ne, digests, earlier.digests))
+        unchanged = next(changed, min(len(digests), len(earlier.digests)))
+        if kept := earlier.start_of(unchanged):
+            first = unchanged
     writer = _Writer(earlier, kept, deferred)
     kept_replies = bisect_left(earlier.replies, first)
-    replies, marks = earlier.replies[:kept_replies], earlier.marks[:kept_replies]
-    new_replies, new_marks = [], []
+    replies, marks = list(earlier.replies[:kept_replies]), list(earlier.marks[:kept_replies])
     callers: dict[str, str] = {}
     unread = map(messages.__getitem__, range(first - 1, -1, -1))
     for position in range(first, len(messages)):
@@ -267,20 +269,28 @@ def read_transcript(messages: list[Any], earlier: Transcript, deferred: Mapping[
         for block, encoded in zip(blocks, encode_each(blocks), strict=True):
             source = speaker
             kind = block.get("type") if type(block) is dict else None
-            if kind in _CALLS:
+            if kind == "text":
+                if speaker is ASSISTANT and len(text) < _MARKED_LENGTH:
+                    text += as_text(block.get("text"))
+            elif kind in _CALLS:
                 source = callers[str(block.get("id"))] = tool_source(block.get("name"))
             elif type(kind) is str and kind.endswith("tool_result"):
                 call_id = str(block.get("tool_use_id"))
                 source = callers.get(call_id) or _caller(call_id, callers, unread)
             elif kind == "compaction" and block.get("content"):
                 writer = _Writer(NO_TRANSCRIPT, 0, deferred)
-            elif kind == "text" and speaker is ASSISTANT and len(text) < _MARKED_LENGTH:
-                text += as_text(block.get("text"))
-            writer.add(source, position, block, encoded, _ROLE_BYTES)
+            if kind in _FLAT and "cache_control" not in block and type(block.get("content", "")) is str:
+                writer.add_flat(source, position, block, encoded, _ROLE_BYTES)
+            else:
+                writer.add(source, position, block, encoded, _ROLE_BYTES)
         if speaker is ASSISTANT:
-            new_replies.append(position)
-            new_marks.append((history, mark(text)))
-    return Transcript(*writer.fields(), digests, deferred, replies + tuple(new_replies), marks + tuple(new_marks))
+            replies.append(position)
+            marks.append((history, mark(text)))
+    outline, last_reply = writer.outline(), (0, 0)
+    if replies:
+        last_reply = outline.start_of(replies[-1]), outline.start_of(replies[-1] + 1)
+    blocks, breakpoints, size, margin = astuple(outline)
+    return Transcript(blocks, breakpoints, size, margin, digests, deferred, tuple(replies), tuple(marks), last_reply)
 
 
 def _lone_question(text: str) -> Transcript:
@@ -326,34 +336,41 @@ class _Writer:
     def __init__(self, earlier: Outline, kept: int, deferred: Mapping[str, int]) -> None:
         self._kept, self._deferred = earlier.blocks[:kept], deferred
         self._new: list[Block] = []
-        self._breakpoints: list[Breakpoint] = []
+        self._breakpoints: tuple[Breakpoint, ...] = ()
         self._size = self._margin = self.prefix = 0
-        if kept:
-            dropped = earlier.blocks[kept:]
-            self._breakpoints = [point for point in earlier.breakpoints if point.at < kept]
-            self._size, self._margin = earlier.size - size_of(dropped), earlier.margin - sum(map(_margin, dropped))
-            self.prefix = self._kept[-1].prefix
+        if not kept:
+            return
+        self._size, self._margin, self.prefix = earlier.size, earlier.margin, self._kept[-1].prefix
+        for dropped in earlier.blocks[kept:]:
+            self._size -= dropped.size
+            self._margin -= dropped.margin
+        if earlier.breakpoints:
+            self._breakpoints = tuple(point for point in earlier.breakpoints if point.at < kept)
 
     def add(self, source: str, position: int, content: Any, encoded: bytes, extra: int = 0) -> None:
         """`extra` is added to the size that the content shows."""
-        margin = 0
         if b"cache_control" in encoded:
             content, ttl = _unmarked(content)
             encoded = encode(content)
             if ttl:
-                self._breakpoints.append(Breakpoint(len(self._kept) + len(self._new), ttl))
-        size = len(encoded) + extra
+                self._breakpoints += (Breakpoint(len(self._kept) + len(self._new), ttl),)
+        margin = 0
         if _HOLDS_MORE.search(encoded):
             for more_size, more_margin in _corrections(content, self._deferred):
-                size, margin = size + more_size, margin + more_margin
-        is_text = type(content) is dict and len(content) == 2 and type(content.get("text")) is str
-        digest = hash((source, content["text"] if is_text else encoded))  # text is the same in either order of keys
-        self.prefix = hash((self.prefix, digest))
-        self._new.append(Block(source, position, digest, self.prefix, size, margin))
-        self._size, self._margin = self._size + size, self._margin + margin
+                extra, margin = extra + more_size, margin + more_margin
+        self._margin += margin
+        self.add_flat(source, position, as_dict(content), encoded, extra, margin)
 
-    def fields(self) -> tuple[tuple[Block, ...], tuple[Breakpoint, ...], int, int]:
-        return self._kept + tuple(self._new), tuple(self._breakpoints), self._size, self._margin
+    def add_flat(self, source: str, position: int, content: Json, encoded: bytes, extra: int, margin: int = 0) -> None:
+        """The same for a block that is known to have no cache marker and no media."""
+        is_text = len(content) == 2 and type(content.get("text")) is str
+        digest = hash((source, content["text"] if is_text else encoded))  # text is the same in either order of keys
+        self.prefix, size = hash((self.prefix, digest)), len(encoded) + extra
+        self._new.append(Block(source, position, digest, self.prefix, size, margin))
+        self._size += size
+
+    def outline(self) -> Outline:
+        return Outline(self._kept + tuple(self._new), self._breakpoints, self._size, self._margin)
 
 
 def _caller(call_id: str, callers: dict[str, str], unread: Iterator[Any]) -> str:
@@ -438,10 +455,6 @@ class Toolset(Struct, frozen=True):
     found_tokens: int = 0
     """The input that its searches and fetches are likely to add, if it makes them all."""
 
-    @property
-    def size(self) -> int:
-        return self.outline.size
-
 
 NO_TOOLS = Toolset()
 
@@ -469,8 +482,8 @@ def _fingerprint(value: object) -> int:
     return hash(encode(value))
 
 
-@cached(LRUCache(256), key=_fingerprint, lock=_lock)
-def _read_head(values: tuple[Any, ...]) -> Head:
+@cached(LRUCache(256), key=lambda fingerprint, _: fingerprint, lock=_lock)
+def _read_head(fingerprint: int, values: tuple[Any, ...]) -> Head:
     """`values` are those of `_HEAD_FIELDS`. Agents send the same on every turn, so each head is read once."""
     body = dict(zip(_HEAD_FIELDS, values, strict=True))
     toolset = _read_toolset(body["tools"]) if body["tools"] else NO_TOOLS
@@ -478,12 +491,12 @@ def _read_head(values: tuple[Any, ...]) -> Head:
     writer = _Writer(toolset.outline, len(toolset.outline.blocks), {})
     for position, block in enumerate(system):
         writer.add(SYSTEM, position, block, encode(block))
-    outline = Outline(*writer.fields())
+    outline = writer.outline()
     settings = {name: encode(body[name]) for name in _SETTINGS if body[name]}
     size = outline.size + sum(map(len, settings.values()))  # a schema for the output is put in the prompt
     digests = tuple((name, hash(encoded)) for name, encoded in settings.items())
     halves = _halves(system) if outline.breakpoints else frozenset()
-    return Head(size, _fingerprint(values), toolset, outline, digests, marker_ttl(body["cache_control"]), halves)
+    return Head(size, fingerprint, toolset, outline, digests, marker_ttl(body["cache_control"]), halves)
 
 
 def _halves(system: Sequence[Any]) -> frozenset[int]:
@@ -511,7 +524,7 @@ def _read_toolset(given: object) -> Toolset:
             uses = as_count(tool.get("max_uses")) or _USES_WHEN_UNSTATED
             searches += uses if kind == "web_search" else 0
             found_tokens += uses * (as_count(tool.get("max_content_tokens")) or _TOKENS_A_USE)
-    outline = Outline(*writer.fields())
+    outline = writer.outline()
     return Toolset(outline, names, frozenset(names), tuple(undescribed), deferred, searches, found_tokens)
 
 
@@ -534,11 +547,6 @@ class Prompt(Struct, frozen=True, gc=False):
     """The tokens of the estimate that the API has counted, on the turn before."""
     is_partial: bool = False
     """Whether it continues a thread, whose earlier messages the request does not show."""
-
-    @property
-    def reply_at(self) -> int:
-        """The index of the block at which the assistant's last message begins."""
-        return self.transcript.start_of(self.transcript.replies[-1]) if self.transcript.replies else 0
 
 
 class Counted(Struct, frozen=True, gc=False):
@@ -566,10 +574,12 @@ def estimate(
     values = tuple(map(body.get, _HEAD_FIELDS))
     if last is not None and is_partial:
         head = last.prompt.head
-    elif any(values):
-        head = _read_head(values)
-    else:
+    elif not any(values):
         head = _EMPTY_HEAD
+    else:
+        fingerprint, head = _fingerprint(values), _EMPTY_HEAD if last is None else last.prompt.head
+        if head.fingerprint != fingerprint:
+            head = _read_head(fingerprint, values)
     transcript = read_transcript(messages, earlier if last is None else last.prompt.transcript, head.toolset.deferred)
     ttl = head.automatic_ttl
     for point in (*head.outline.breakpoints, *transcript.breakpoints):
@@ -581,7 +591,7 @@ def estimate(
     if is_partial:
         change, ttl = _Change(transcript.size, cautious_tokens(transcript.blocks)), max(ttl, last.prompt.ttl)
     else:
-        change = _change(last, head, transcript, transcript.replies[-1] if transcript.replies else -1)
+        change = _change(last, head, transcript)
     known = last.tokens + last.output
     grown_likely = max(0, known + change.size // LIKELY_BYTES + _PER_RESULT * results)
     grown_cautious = known + change.cautious + 2 * _PER_RESULT * max(1, results)
@@ -613,14 +623,15 @@ class _Change(Struct, frozen=True, gc=False):
     is_trimmed: bool = False
 
 
-def _change(last: Counted, head: Head, transcript: Transcript, reply_at: int) -> _Change:
-    before, after = last.prompt.transcript, transcript.start_of(reply_at + 1)
-    echo, new = transcript.blocks[transcript.start_of(reply_at) : after], transcript.blocks[after:]
-    echo_size, new_size = size_of(echo), size_of(new)
+def _change(last: Counted, head: Head, transcript: Transcript) -> _Change:
+    before, (start, end) = last.prompt.transcript, transcript.last_reply
+    echo_size, new_size = size_of(transcript.blocks[start:end]), size_of(transcript.blocks[end:])
     in_head = head.size - last.prompt.head.size
     in_history = transcript.size - echo_size - new_size - before.size
     in_reply = max(0, echo_size - MOST_BYTES * (last.output + _PER_RESULT))  # more than the model can have written
     added = max(0, in_head) + max(0, in_history) + in_reply + new_size
-    media = max(sum(block.margin for block in new), transcript.margin - before.margin)
+    media = 0
+    if transcript.margin:
+        media = max(sum(map(_margin, transcript.blocks[end:])), transcript.margin - before.margin)
     is_trimmed = in_head + in_history < -0.1 * (last.prompt.head.size + before.size)
     return _Change(in_head + in_history + in_reply + new_size, added // CAUTIOUS_BYTES + media, is_trimmed)

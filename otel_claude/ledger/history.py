@@ -16,7 +16,7 @@ from operator import add
 from typing import Any, NamedTuple
 
 from ..pricing import NANO
-from ..pricing.cost import LIST, Bill, written_for_an_hour
+from ..pricing.cost import LIST, Bill
 from ..times import When, is_age, unix_time
 from .labels import COLUMNS, OF_HISTORY, PROVIDER, Key, Keys, as_json, checked_name
 from .stores.base import DAY, HISTORY_KEPT_SECONDS, HOUR, MINUTE, Entry, Store, Sums
@@ -44,7 +44,7 @@ def by_model(bill: Bill) -> list[tuple[str, Sums]]:
     """The call counts for the model that wrote last, and its searches for the one whose line has their fee."""
     found: list[tuple[str, Sums]] = []
     for line in bill.lines:
-        usage, long = line.usage, written_for_an_hour(line.usage, line.ttl)
+        usage, long = line.usage, line.written_1h
         estimated, calls = 0 if line.basis == LIST else line.nano, int(line is bill.lines[-1])
         tokens = usage.input, usage.cache_read, usage.cache_write - long, long, usage.output
         found.append((line.model, Sums(line.nano, estimated, calls, *tokens, 0 if found else bill.searches)))

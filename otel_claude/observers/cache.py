@@ -6,18 +6,28 @@ The API's own rules, of breakpoints, reach and lifetimes, are in `pricing/estima
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 
-from cachetools import FIFOCache
 from msgspec import Struct
 
 from .. import forks
 from ..engine.reports import AttemptReport
 from ..formats.encoding import as_dict, as_list, as_text
 from ..formats.messages import Reply, Request
-from ..formats.prompt import FIVE_MINUTES, NO_CACHE, PROSE_BYTES, SYSTEM, Breakpoint, Prompt, size_of, tool_source
+from ..formats.prompt import (
+    FIVE_MINUTES,
+    NO_CACHE,
+    PROSE_BYTES,
+    SYSTEM,
+    Breakpoint,
+    Prompt,
+    Transcript,
+    size_of,
+    tool_source,
+)
 from ..pricing import NANO
-from ..pricing.cost import Line, written_for_an_hour
+from ..pricing.cost import Line
 from ..pricing.estimates import ALWAYS_CACHED, LIFETIMES, breakpoints, reach
 from ..telemetry.meter import label_text
 from .findings import Finding
@@ -36,38 +46,13 @@ _BLOCKS_A_TURN = 40  # what a turn is counted as beside its blocks, which bounds
 _lock = forks.leaf_lock()
 
 
-class Bands:
-    """What one pass paid for a token of its prompt, by the token's place."""
-
-    __slots__ = ("all", "rates", "read_rate", "read_tokens")
-
-    def __init__(self, line: Line) -> None:
-        usage, rates = line.usage, line.rates.at(line.usage.prompt)
-        self.rates, self.read_tokens, self.read_rate = rates, usage.cache_read, rates.cache_read * line.surcharge
-        self.all: list[tuple[float, float, float]] = []
-        """The start, end and nano-dollars a token of each band that has tokens."""
-        start, long = 0, written_for_an_hour(usage, line.ttl) if usage.cache_write else 0
-        for tokens, rate in (
-            (usage.cache_read, rates.cache_read),
-            (long, rates.write_1h),
-            (usage.cache_write - long, rates.write_5m),
-            (usage.input, rates.input),
-        ):
-            if tokens:
-                self.all.append((start, start + tokens, rate * line.surcharge))
-                start += tokens
-
-    def cost(self, start: float, end: float) -> float:
-        return sum(max(0, min(end, high) - max(start, low)) * rate for low, high, rate in self.all)
-
-
 class Makeup(Struct, frozen=True, gc=False):
     """A prompt's tokens, as pieces in the order of the cache: three for its head, and then one for each block."""
 
     total: float
     sources: tuple[str, ...]
     tokens: tuple[float, ...]
-    by_source: Mapping[str, float]
+    by_source: dict[str, float]
     large_results: tuple[int, ...]
     """The indexes of those pieces."""
 
@@ -97,23 +82,28 @@ class PastTurn(Struct, eq=False, gc=False):
     unreported_saving: float = 0
 
 
-class _Turns(FIFOCache[Hashable, PastTurn]):
-    """Bounded by their blocks. A turn's marks go with it."""
+class _Turns:
+    """The turns that are kept, by a key and by their marks. The oldest go once they have too many blocks."""
 
     def __init__(self) -> None:
-        super().__init__(_MOST_BLOCKS)
+        self.by_key: OrderedDict[Hashable, PastTurn] = OrderedDict()
         self.by_mark: dict[int, PastTurn] = {}
+        self._blocks = 0
 
-    @staticmethod
-    def getsizeof(turn: PastTurn) -> int:
-        return min(_MOST_BLOCKS, len(turn.makeup.tokens) + _BLOCKS_A_TURN)
+    def keep(self, key: Hashable, turn: PastTurn) -> None:
+        self.by_key[key] = turn
+        self._blocks += len(turn.makeup.tokens) + _BLOCKS_A_TURN
+        while self._blocks > _MOST_BLOCKS and len(self.by_key) > 1:
+            self.drop(next(iter(self.by_key)))
 
-    def __delitem__(self, key: Hashable) -> None:
-        super().__delitem__(key)
-        if isinstance(key, PastTurn):
-            for mark in key.marks:
-                if self.by_mark.get(mark) is key:
+    def drop(self, key: Hashable) -> PastTurn | None:
+        turn = self.by_key.pop(key, None)
+        if turn is not None:
+            self._blocks -= len(turn.makeup.tokens) + _BLOCKS_A_TURN
+            for mark in turn.marks if key is turn else ():
+                if self.by_mark.get(mark) is turn:
                     del self.by_mark[mark]
+        return turn
 
 
 class PromptCache:
@@ -132,15 +122,16 @@ class PromptCache:
             return find(hash(as_text(as_dict(request.thread).get("previous_message_id"))))
         if not prompt.transcript.replies:
             return None
-        *earlier, reply = prompt.transcript.replies[-2:]
-        head, reply_at = prompt.head.outline.digest, prompt.reply_at
-        digest = prompt.transcript.blocks[reply_at - 1].prefix if reply_at else 0
+        transcript, head = prompt.transcript, prompt.head.outline.digest
+        reply_at = transcript.last_reply[0]
+        digest = transcript.blocks[reply_at - 1].prefix if reply_at else 0
         # The surest first. The first tells twins apart, and the opening alone would pass for any second turn.
-        call_id = _last_call_id(request.messages[reply : reply + 1])
+        call_id = _last_call_id(request.messages[transcript.replies[-1]])
         found = (find(hash((head, digest, call_id))) or find(hash(call_id))) if call_id else None
         found = found or find(hash((head, digest))) or find(digest)
-        if found is None and earlier and (words := _last_words(prompt, earlier[0])):
-            return find(words)
+        if found is None and len(transcript.replies) > 1:
+            words = _last_words(transcript, transcript.start_of(transcript.replies[-2] + 1))
+            return find(words) if words else None
         return found
 
     def add(
@@ -150,43 +141,43 @@ class PromptCache:
         makeup: Makeup,
         written: Mapping[str, float],
         before: PastTurn | None,
-        bands: Bands,
+        line: Line,
         is_plain: bool,
     ) -> list[Finding]:
-        """Finds a miss, and a prompt that should be cached. `is_plain` says that `bands` are of one pass over it."""
+        """Finds a miss, and a prompt that should be cached. `is_plain` says that `line` is for one pass over it."""
         prompt, context, marks = attempt.prompt, reply.context, _marks_of(attempt.request, attempt.prompt, reply)
         turn = PastTurn(prompt, makeup, written, attempt.model, reply.fast, attempt.sent_at / 1e9, marks, before)
         if attempt.request.thread:
             turn.callers = {use.id: tool_source(use.name) for use in reply.uses}
         if is_plain:
-            usage = attempt.bills[-1].lines[0].usage
-            turn.cached = usage.cache_read + usage.cache_write
+            turn.cached = line.usage.cache_read + line.usage.cache_write
         if context and ALWAYS_CACHED <= context.input == context.prompt and not (prompt.ttl or attempt.is_dropped):
             turn.uncached = context.input
         account = attempt.endpoint.account() if before is None and turn.cached else None
         with _lock:
             if before is not None and before.before is not None:
-                self._turns.pop(before.before, None)
+                self._turns.drop(before.before)
                 before.before = None
-            self._turns[turn] = turn
-            self._turns.by_mark.update(dict.fromkeys(marks, turn))
+            self._turns.keep(turn, turn)
+            for mark in marks:
+                self._turns.by_mark[mark] = turn
             miss = None
             if before is None and turn.cached and len(attempt.bills) == 1:
                 names = attempt.run.names  # each tenant may rightly have a system prompt of its own
-                miss = self._miss_between_runs((names.agent, names.tenant, account), turn, bands)
+                miss = self._miss_between_runs((names.agent, names.tenant, account), turn, line)
             elif before is not None and is_plain and not attempt.is_wrap_up:  # a wrap-up's changes are ours
-                miss = _miss(before, turn, bands, reply.cache_miss_reason)
+                miss = _miss(before, turn, line, reply.cache_miss_reason)
             found = [miss] if miss else []
-            if turn.uncached and (saving := self._saving(turn, before, bands)):
+            if turn.uncached and (saving := self._saving(turn, before, line)):
                 found.append(saving)
             return found
 
     def _swap_latest(self, key: Hashable, turn: PastTurn) -> PastTurn | None:
-        last = self._turns.get(key)
-        self._turns[key] = turn
+        last = self._turns.drop(key)
+        self._turns.keep(key, turn)
         return last
 
-    def _miss_between_runs(self, sender: Hashable, turn: PastTurn, bands: Bands) -> Finding | None:
+    def _miss_between_runs(self, sender: Hashable, turn: PastTurn, line: Line) -> Finding | None:
         """A cached system prompt that is nearly the same, but never quite, in each run of an agent."""
         head, outline = turn.prompt.head, turn.prompt.head.outline
         if not outline.breakpoints or outline.blocks[outline.breakpoints[-1].at].source != SYSTEM:
@@ -203,12 +194,12 @@ class PromptCache:
         if end.at != breakpoints(turn.prompt)[-1].at:
             in_head = turn.makeup.tokens[0] + turn.makeup.tokens[1]
             expected = min(expected, in_head * size_of(outline.blocks[: end.at + 1]) / head.size)
-        if len(turn.systems) < _DIFFERENT_RUNS or expected - bands.read_tokens < _FEWEST_MISSED:
+        if len(turn.systems) < _DIFFERENT_RUNS or expected - line.usage.cache_read < _FEWEST_MISSED:
             return None
         at = min(end.at, outline.shared_with(last.prompt.head.outline))
-        return _finding(SYSTEM_CHANGED, _place(turn.prompt, at), bands, expected)
+        return _finding(SYSTEM_CHANGED, _place(turn.prompt, at), line, expected)
 
-    def _saving(self, turn: PastTurn, before: PastTurn | None, bands: Bands) -> Finding | None:
+    def _saving(self, turn: PastTurn, before: PastTurn | None, line: Line) -> Finding | None:
         """Of what a turn shares with the one before it, or else with all calls that have its head."""
         prompt, tokens = turn.prompt, turn.uncached
         if before is None or not before.uncached or _beginning(before) != _beginning(turn):
@@ -218,7 +209,7 @@ class PromptCache:
             before = self._swap_latest((turn.model, prompt.head.fingerprint), turn)
         if before is None or turn.sent_at - before.sent_at > LIFETIMES[FIVE_MINUTES]:
             return None
-        rates, read = bands.rates, min(tokens, before.uncached)
+        rates, read = line.rates, min(tokens, before.uncached)
         written = tokens - min(read, before.would_be_cached)
         saved = read * (rates.input - rates.cache_read) - written * (rates.write_5m - rates.input)
         saved += before.unreported_saving
@@ -243,46 +234,44 @@ def _marks_of(request: Request, prompt: Prompt, reply: Reply) -> list[int]:
     marks = [hash((head, digest)), digest]
     if reply.uses:
         marks += [hash((head, digest, reply.uses[-1].id)), hash(reply.uses[-1].id)]
-    if prompt.transcript.replies and (words := _last_words(prompt, prompt.transcript.replies[-1])):
+    if words := _last_words(prompt.transcript, prompt.transcript.last_reply[1]):
         marks.append(words)
     return marks
 
 
-def _last_call_id(messages: list[object]) -> str:
-    for message in messages:
-        for block in reversed(as_list(as_dict(message).get("content"))):
-            if call_id := as_text(as_dict(block).get("id")):
-                return call_id
+def _last_call_id(message: object) -> str:
+    for block in reversed(as_list(as_dict(message).get("content"))):
+        if call_id := as_text(as_dict(block).get("id")):
+            return call_id
     return ""
 
 
-def _last_words(prompt: Prompt, position: int) -> int:
+def _last_words(transcript: Transcript, end: int) -> int:
     """The end of one of the assistant's messages, which outlasts a trimming before it, and an edit after it."""
-    end = prompt.transcript.start_of(position + 1)
-    if end and prompt.transcript.blocks[end - 1].size >= _DISTINCT_BYTES:
-        return prompt.transcript.blocks[end - 1].digest
+    if end and transcript.blocks[end - 1].size >= _DISTINCT_BYTES:
+        return transcript.blocks[end - 1].digest
     return 0
 
 
 # Why a cached prompt was paid for again
 
 
-def _miss(before: PastTurn, turn: PastTurn, bands: Bands, diagnosis: str) -> Finding | None:
+def _miss(before: PastTurn, turn: PastTurn, line: Line, diagnosis: str) -> Finding | None:
     """`diagnosis` is the API's own, which goes before ours."""
     expected = before.cached
-    if expected - bands.read_tokens >= _FEWEST_MISSED and not turn.prompt.is_partial:
-        new = turn.makeup.tokens[3 + turn.prompt.reply_at :]
+    if expected - line.usage.cache_read >= _FEWEST_MISSED and not turn.prompt.is_partial:
+        new = turn.makeup.tokens[3 + turn.prompt.transcript.last_reply[0] :]
         expected = min(expected, round(turn.makeup.total - sum(new)))
-    if expected - bands.read_tokens < _FEWEST_MISSED:
+    if expected - line.usage.cache_read < _FEWEST_MISSED:
         return None
     cause, place = _cause(before, turn)
     if diagnosis in _DIAGNOSED and diagnosis != cause:
         cause, place = diagnosis, None
-    return _finding(cause, place, bands, expected)
+    return _finding(cause, place, line, expected)
 
 
-def _finding(cause: str, place: str | None, bands: Bands, expected: float) -> Finding | None:
-    lost = bands.cost(0, expected) - expected * bands.read_rate
+def _finding(cause: str, place: str | None, line: Line, expected: float) -> Finding | None:
+    lost = line.cost_of(0, expected) - expected * line.rates.cache_read
     if lost <= 0:
         return None
     return Finding("cache_miss", usd=lost / NANO, cause=cause, place=place and label_text(place))

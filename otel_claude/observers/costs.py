@@ -7,6 +7,7 @@ cache, written to it, or not cached.
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
@@ -40,13 +41,14 @@ from ..pricing.cost import Line
 from ..pricing.estimates import ALWAYS_CACHED
 from ..telemetry import table
 from ..telemetry.meter import Meter, label_text
-from .cache import Bands, Makeup, PastTurn, PromptCache
+from .cache import Makeup, PastTurn, PromptCache
 from .findings import LARGE_RESULT_BYTES, Finding, Findings
 
 FEES = "fees"
 
 _HEAD = (TOOL_DEFINITIONS, SYSTEM, OTHER)
 """The sources of a makeup's first pieces. The last is for what the request does not show."""
+_IN_HEAD = len(_HEAD)
 _OWN_PASSES = ("", "message", "fallback_message")
 """Those over the request's own prompt, as against an advisor's or the writing of a summary."""
 _TOKENS_AROUND_A_BLOCK, _BYTES_AROUND_A_CALL = 100, 70
@@ -93,14 +95,15 @@ class Costs:
         if reply is None:
             _add_to_runs(run, {}, attempt.is_first)
             return
-        bill, found = attempt.bills[-1], list[Finding]()
+        bill = attempt.bills[-1]
+        found: list[Finding] = []
         split = _split_lone_bill(attempt, reply) or self._split(attempt, reply, found)
         if (rest := bill.nano - sum(split.by_source.values())) >= 1:
             split.by_source[OTHER] = split.by_source.get(OTHER, 0) + rest
         attempt.turn.splits += (split,)
         _add_to_runs(run, split.by_source, attempt.is_first)
         self._count(run.names, split.by_source, prompt.head.toolset.names)
-        defined = prompt.head.toolset.size // LIKELY_BYTES
+        defined = prompt.head.toolset.outline.size // LIKELY_BYTES
         if defined >= _HEAVY_TOOLS_TOKENS and reply.context and defined > _HEAVY_TOOLS_SHARE * reply.context.prompt:
             found.append(Finding("heavy_tool_definitions", usd=split.by_source.get(TOOL_DEFINITIONS, 0) / NANO))
         if found:
@@ -117,7 +120,7 @@ class Costs:
         passes = [line for line in lines if line.usage.kind in _OWN_PASSES]
         if not passes or not passes[0].usage.prompt:
             return Split({}, {}, {})
-        usage, bands, before = passes[0].usage, Bands(passes[0]), self._cache.turn_before(request, prompt)
+        usage, before = passes[0].usage, self._cache.turn_before(request, prompt)
         # With tools on the server, a usage that has no iterations sums several passes over the prompt.
         is_one_pass = bool(usage.kind) or not reply.server_results
         tokens = usage.prompt if is_one_pass else min(usage.prompt, prompt.likely)
@@ -129,7 +132,7 @@ class Costs:
 
         if reply.usages[-1].prompt:  # counts that are our own estimates have nothing to teach the next turn
             is_plain = is_one_pass and passes[0] is lines[0]
-            found += self._cache.add(attempt, reply, makeup, written, before, bands, is_plain)
+            found += self._cache.add(attempt, reply, makeup, written, before, passes[0], is_plain)
         for finding in found:
             if finding.cause is not None:
                 labels = run.names.agent or table.UNNAMED, finding.cause
@@ -137,7 +140,7 @@ class Costs:
         for at in makeup.large_results:
             tool, start = makeup.sources[at].removeprefix(TOOL_PREFIX), sum(makeup.tokens[:at])
             if ("large_result", tool, None) in run.findings:
-                nano = sum(Bands(line).cost(start, start + makeup.tokens[at]) for line in passes)
+                nano = sum(line.cost_of(start, start + makeup.tokens[at]) for line in passes)
                 found.append(Finding("large_result", tool, usd=nano / NANO))
 
         return _split_bill(lines, reply, makeup, written)
@@ -176,15 +179,13 @@ def _split_lone_bill(attempt: AttemptReport, reply: Reply) -> Split | None:
     line, usage = lines[0], lines[0].usage
     if len(lines) > 1 or line.fees or not usage.prompt or usage.input >= ALWAYS_CACHED:
         return None
-    in_head, in_messages = _tokens_a_byte(prompt, usage.prompt)
-    tools = prompt.head.toolset.size * in_head
-    tokens = {TOOL_DEFINITIONS: tools, SYSTEM: prompt.head.size * in_head - tools}
-    tokens[USER] = prompt.transcript.size * in_messages
-    tokens[OTHER] = usage.prompt - sum(tokens.values())
-    output = usage.output * line.rates.at(usage.prompt).output * line.surcharge
-    rate = (line.nano - output) / usage.prompt
-    by_source = {source: some * rate for source, some in tokens.items() if some > _NEXT_TO_NOTHING}
-    by_source[ASSISTANT] = output
+    tools, system, unseen, a_byte = _head_by_size(prompt, usage.prompt)
+    tokens = {TOOL_DEFINITIONS: tools, SYSTEM: system, USER: prompt.transcript.size * a_byte, OTHER: unseen}
+    output = usage.output * line.rates.output
+    rate, by_source = (line.nano - output) / usage.prompt, {ASSISTANT: output}
+    for source, some in tokens.items():
+        if some > _NEXT_TO_NOTHING:
+            by_source[source] = some * rate
     return Split(by_source, {ASSISTANT: output}, tokens)
 
 
@@ -193,32 +194,33 @@ def _split_bill(lines: Sequence[Line], reply: Reply, makeup: Makeup, written: Ma
     costs: Sums = defaultdict(float)
     for_output: Sums = defaultdict(float)
     for line in lines:
-        usage, bands = line.usage, Bands(line)
-        output = usage.output * bands.rates.output * line.surcharge
+        output = line.usage.output * line.rates.output
         if line.fees:
             costs[FEES] += line.fees
-        if usage.kind not in _OWN_PASSES:
-            source = tool_source("advisor") if usage.kind == "advisor_message" else OTHER
+        if line.usage.kind not in _OWN_PASSES:
+            source = tool_source("advisor") if line.usage.kind == "advisor_message" else OTHER
             costs[source] += line.nano - line.fees
             for_output[source] += output
             continue
         if all_written := sum(written.values()):
+            rate = output / all_written
             for source, tokens in written.items():
-                costs[source] += output * tokens / all_written
-                for_output[source] += output * tokens / all_written
-        _add_prompt(costs, usage.prompt, bands, reply, makeup)
+                costs[source] += tokens * rate
+                for_output[source] += tokens * rate
+        _add_prompt(costs, line, reply, makeup)
     return Split(costs, for_output, makeup.by_source)
 
 
-def _add_prompt(costs: Sums, counted: int, bands: Bands, reply: Reply, makeup: Makeup) -> None:
+def _add_prompt(costs: Sums, line: Line, reply: Reply, makeup: Makeup) -> None:
+    counted = line.usage.prompt
     if counted < makeup.total:  # a fallback model counts the same prompt in its own way
-        rate = bands.cost(0, counted) / makeup.total
+        rate = line.cost_of(0, counted) / makeup.total
         for source, tokens in makeup.by_source.items():
             costs[source] += tokens * rate
         return
     cheaper: Mapping[str, float] = {}
-    for _, end, rate in bands.all:
-        up_to_end = _first_tokens(makeup, end)
+    for end, rate in line.bands():
+        up_to_end = makeup.by_source if end >= makeup.total else _first_tokens(makeup, end)
         for source, tokens in up_to_end.items():
             if (within := tokens - cheaper.get(source, 0)) > _NEXT_TO_NOTHING:
                 costs[source] += within * rate
@@ -226,23 +228,20 @@ def _add_prompt(costs: Sums, counted: int, bands: Bands, reply: Reply, makeup: M
     if counted > makeup.total:  # what tools on the server found, and the passes that they caused
         sources = [tool_source(use.name) for use in reply.uses if use.on_server] or [OTHER]
         for source in sources:
-            costs[source] += bands.cost(makeup.total, counted) / len(sources)
+            costs[source] += line.cost_of(makeup.total, counted) / len(sources)
 
 
 def _first_tokens(makeup: Makeup, count: float) -> Mapping[str, float]:
     """Whose the first `count` tokens are. A cached part mostly ends near the head or near the end, so this is quick."""
     rest = makeup.total - count
-    if rest <= 0:
-        return makeup.by_source
-    sums: Sums = defaultdict(float)
-    if count - sum(makeup.tokens[: len(_HEAD)]) < rest:
-        order, left, sign = range(len(makeup.tokens)), count, 1
+    if count - sum(makeup.tokens[:_IN_HEAD]) < rest:
+        sums, order, left, sign = {}, range(len(makeup.tokens)), count, 1
     else:
-        sums.update(makeup.by_source)
-        order, left, sign = range(len(makeup.tokens) - 1, -1, -1), rest, -1
+        sums, order, left, sign = dict(makeup.by_source), range(len(makeup.tokens) - 1, -1, -1), rest, -1
     for at in order:
-        sums[makeup.sources[at]] += sign * min(left, makeup.tokens[at])
-        left -= makeup.tokens[at]
+        source, tokens = makeup.sources[at], makeup.tokens[at]
+        sums[source] = sums.get(source, 0) + sign * min(left, tokens)
+        left -= tokens
         if left <= 0:
             break
     return sums
@@ -253,63 +252,67 @@ def _first_tokens(makeup: Makeup, count: float) -> Mapping[str, float]:
 
 def _split_reply(reply: Reply, tokens: int) -> dict[str, float]:
     """A tool pays for the writing of its calls. Text and thinking are the assistant's."""
+    written: dict[str, float] = {ASSISTANT: tokens}
     if not reply.uses:
-        return {ASSISTANT: tokens}
-    sizes: Sums = defaultdict(float)
+        return written
+    size = utf8_size(reply.text) + (0 if reply.reasoning else reply.thinking_size)
     for use in reply.uses:
-        sizes[tool_source(use.name)] += use.size + len(use.name) + _BYTES_AROUND_A_CALL
-    calls = sum(sizes.values())
-    shown = tokens - min(tokens, reply.reasoning)
-    prose = utf8_size(reply.text) + (0 if reply.reasoning else reply.thinking_size)
-    rate = min(shown / (calls + prose), 1 / FEWEST_PLAUSIBLE_BYTES)  # the rest is thinking that is hidden
-    return {source: size * rate for source, size in sizes.items()} | {ASSISTANT: max(0, tokens - calls * rate)}
+        size += use.size + len(use.name) + _BYTES_AROUND_A_CALL
+    shown = max(0, tokens - reply.reasoning)
+    rate = min(shown / size, 1 / FEWEST_PLAUSIBLE_BYTES)  # the rest is thinking that is hidden
+    for use in reply.uses:
+        source, some = tool_source(use.name), (use.size + len(use.name) + _BYTES_AROUND_A_CALL) * rate
+        written[source] = written.get(source, 0) + some
+        written[ASSISTANT] -= some
+    if written[ASSISTANT] < _NEXT_TO_NOTHING:
+        written[ASSISTANT] = 0
+    return written
 
 
-def _tokens_a_byte(prompt: Prompt, total: float) -> tuple[float, float]:
-    """In the head, and in the messages."""
-    size = prompt.head.size + prompt.transcript.size
+def _head_by_size(prompt: Prompt, total: float) -> tuple[float, float, float, float]:
+    """The tokens of each source in `_HEAD`, and those of a byte of the messages. `total` is the API's count."""
+    head, size = prompt.head, prompt.head.size + prompt.transcript.size
     most = size / FEWEST_PLAUSIBLE_BYTES + prompt.transcript.margin + UNSEEN_TOKENS
     if total > most or (prompt.is_partial and total > size / LIKELY_BYTES):
-        return 1 / LIKELY_BYTES, 1 / LIKELY_BYTES
-    if total < size / MOST_PLAUSIBLE_BYTES:  # the server has cleared or summarised messages, and we cannot tell which
-        return min(1 / LIKELY_BYTES, total / (prompt.head.size or 1)), 0
-    rate = total / size if size else 0
-    return rate, rate
+        in_head = in_messages = 1 / LIKELY_BYTES
+    elif total < size / MOST_PLAUSIBLE_BYTES:  # the server has cleared or summarised messages, and we cannot tell which
+        in_head, in_messages = min(1 / LIKELY_BYTES, total / (head.size or 1)), 0
+    else:
+        in_head = in_messages = total / size if size else 0
+    tools, shown = head.toolset.outline.size * in_head, head.size * in_head
+    return tools, shown - tools, max(0, total - shown - prompt.transcript.size * in_messages), in_messages
 
 
 def _makeup_by_size(prompt: Prompt, messages: list[Any], total: float) -> Makeup:
-    """`total` is the API's count. `messages` are read only for their roles and IDs."""
-    in_head, in_messages = _tokens_a_byte(prompt, total)
-    tools, shown = prompt.head.toolset.size * in_head, prompt.head.size * in_head
-    head = [tools, shown - tools, max(0, total - shown - prompt.transcript.size * in_messages)]
-    blocks = prompt.transcript.blocks if in_messages else ()
-    return _joined(_NO_MAKEUP, 0, head, blocks, [block.size * in_messages for block in blocks], messages, total)
+    """`messages` are read only for their roles and IDs."""
+    *head, a_byte = _head_by_size(prompt, total)
+    blocks = prompt.transcript.blocks if a_byte else ()
+    return _joined(_NO_MAKEUP, _IN_HEAD, tuple(head), blocks, {}, a_byte, messages, total)
 
 
 def _grown_makeup(prompt: Prompt, messages: list[Any], total: float, before: PastTurn) -> Makeup | None:
     """`None` where the count does not fit what is new."""
-    earlier, pieces = before.makeup, before.makeup.tokens[len(_HEAD) :]
-    head = list(earlier.tokens[: len(_HEAD)])
-    spare = total - (earlier.total - sum(head))
+    earlier, earlier_blocks = before.makeup, before.prompt.transcript.blocks
+    head, spare = earlier.tokens[:_IN_HEAD], total - earlier.total
     known: dict[int, float] = {}  # the tokens of blocks that have only moved, since an edited history keeps most
     if prompt.is_partial:  # the server puts the last reply before what the request shows
         echo = [Block(source, 0, -at, 0, 0) for at, source in enumerate(before.written)]
         known = {block.digest: before.written[block.source] for block in echo}
-        kept, new = len(pieces), (*echo, *_named(prompt.transcript.blocks, messages, before.callers))
-    elif before.prompt.is_partial or len(pieces) != len(before.prompt.transcript.blocks):
+        kept, new = len(earlier.tokens), (*echo, *_named(prompt.transcript.blocks, messages, before.callers))
+    elif before.prompt.is_partial or len(earlier.tokens) != _IN_HEAD + len(earlier_blocks):
         return None
     else:
-        kept = prompt.transcript.shared_with(before.prompt.transcript)
-        new = prompt.transcript.blocks[kept:]
-        for block, tokens in zip(before.prompt.transcript.blocks[kept:], pieces[kept:], strict=True):
+        shared = prompt.transcript.shared_with(before.prompt.transcript)
+        kept, new = _IN_HEAD + shared, prompt.transcript.blocks[shared:]
+        for block, tokens in zip(earlier_blocks[shared:], earlier.tokens[kept:], strict=True):
             known[block.digest] = tokens
             spare += tokens
         if prompt.head is not before.prompt.head:
-            head[:2] = _resized_head(prompt, before)
-    spare -= sum(head)
-    size = slack = 0
+            head = _resized_head(prompt, before)
+            spare -= sum(head) - sum(earlier.tokens[:_IN_HEAD])
+    size = margin = 0
     for block in new:
-        slack += block.margin + _TOKENS_AROUND_A_BLOCK
+        margin += block.margin
         if block.digest in known:
             spare -= known[block.digest]
         else:
@@ -317,17 +320,19 @@ def _grown_makeup(prompt: Prompt, messages: list[Any], total: float, before: Pas
     if not size or spare < size / MOST_PLAUSIBLE_BYTES:
         return None
     rate = spare / size
-    if spare > size / FEWEST_PLAUSIBLE_BYTES + slack:
+    if spare > size / FEWEST_PLAUSIBLE_BYTES + margin + len(new) * _TOKENS_AROUND_A_BLOCK:
         rate = 1 / LIKELY_BYTES
-        head[-1] += spare - size * rate
-    counts = [known.get(block.digest, block.size * rate) for block in new]
-    return _joined(earlier, kept, head, new, counts, messages, total)
+        head = (*head[:-1], head[-1] + spare - size * rate)
+    return _joined(earlier, kept, head, new, known, rate, messages, total)
 
 
-def _resized_head(prompt: Prompt, before: PastTurn) -> list[float]:
+def _resized_head(prompt: Prompt, before: PastTurn) -> tuple[float, ...]:
     """Tools or a system prompt that have changed have as many tokens for their size as they had."""
-    was, now = ((head.toolset.size, head.size - head.toolset.size) for head in (before.prompt.head, prompt.head))
-    return [now[at] * (before.makeup.tokens[at] / was[at] if was[at] else 1 / LIKELY_BYTES) for at in (0, 1)]
+    was, now = (
+        (head.toolset.outline.size, head.size - head.toolset.outline.size) for head in (before.prompt.head, prompt.head)
+    )
+    tokens = before.makeup.tokens
+    return *(now[at] * (tokens[at] / was[at] if was[at] else 1 / LIKELY_BYTES) for at in (0, 1)), tokens[2]
 
 
 def _named(blocks: Sequence[Block], messages: list[Any], callers: Mapping[str, str]) -> list[Block]:
@@ -340,33 +345,35 @@ def _named(blocks: Sequence[Block], messages: list[Any], callers: Mapping[str, s
 def _joined(
     earlier: Makeup,
     kept: int,
-    head: list[float],
+    head: tuple[float, ...],
     blocks: Sequence[Block],
-    counts: list[float],
+    known: Mapping[int, float],
+    a_byte: float,
     messages: list[Any],
     total: float,
 ) -> Makeup:
-    """A new head, the pieces of the first `kept` blocks of `earlier`, and new blocks with their `counts` of tokens."""
-    end = len(_HEAD) + kept
-    by_source: Sums = defaultdict(float, earlier.by_source)
-    for source, now, was in zip(_HEAD, head, earlier.tokens, strict=False):
-        by_source[source] += now - was
-    for source, tokens in zip(earlier.sources[end:], earlier.tokens[end:], strict=True):
-        by_source[source] -= tokens
+    """The first `kept` pieces of `earlier` under a new head, and then blocks whose tokens are `known` or go by size."""
+    by_source, large = earlier.by_source.copy(), earlier.large_results
+    if head != earlier.tokens[:_IN_HEAD]:
+        for source, now, was in zip(_HEAD, head, earlier.tokens, strict=False):
+            by_source[source] = by_source.get(source, 0) + now - was
+    if kept < len(earlier.tokens):
+        large = large[: bisect_left(large, kept)]
+        for source, tokens in zip(earlier.sources[kept:], earlier.tokens[kept:], strict=True):
+            by_source[source] = by_source.get(source, 0) - tokens
     sources: list[str] = []
-    large = [at for at in earlier.large_results if at < end]
-    for block, tokens in zip(blocks, counts, strict=True):
+    counts = []
+    for block in blocks:
         if block.size > LARGE_RESULT_BYTES and _is_result(block, messages):
-            large.append(end + len(sources))
+            large += (kept + len(sources),)
+        tokens = known.get(block.digest, block.size * a_byte)
         sources.append(block.source)
-        by_source[block.source] += tokens
-    return Makeup(
-        total,
-        earlier.sources[:end] + tuple(sources),
-        (*head, *earlier.tokens[len(_HEAD) : end], *counts),
-        {source: tokens for source, tokens in by_source.items() if tokens > _NEXT_TO_NOTHING},
-        tuple(large),
-    )
+        counts.append(tokens)
+        by_source[block.source] = by_source.get(block.source, 0) + tokens
+    if min(by_source.values(), default=1) <= _NEXT_TO_NOTHING:
+        by_source = {source: tokens for source, tokens in by_source.items() if tokens > _NEXT_TO_NOTHING}
+    pieces = head + earlier.tokens[_IN_HEAD:kept] + tuple(counts)
+    return Makeup(total, earlier.sources[:kept] + tuple(sources), pieces, by_source, large)
 
 
 def _is_result(block: Block, messages: list[Any]) -> bool:

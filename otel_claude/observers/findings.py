@@ -117,7 +117,7 @@ class Findings:
             found.append(Finding("cut_tool_call", reply.uses[-1].name))
         if reply.context is not None:
             lines = attempt.bills[-1].lines
-            window = lines[reply.usages.index(reply.context) if len(lines) > 1 else 0].rates.window
+            window = lines[reply.usages.index(reply.context) if len(lines) > 1 else 0].window
             if window and (share := reply.context.prompt / window):
                 labels = attempt.model, attempt.run.names.agent or table.UNNAMED
                 self._meter.series[table.CONTEXT_USED][labels].add(share)
