@@ -33,7 +33,10 @@ def _watched(inner: Any, watch: BodyWatch) -> Generator[bytes, None, None]:
     try:
         watch.resume()
         for chunk in inner:
-            yield from watch.feed(chunk)
+            if watch.skim(chunk):
+                yield chunk
+            else:
+                yield from watch.feed(chunk)
             watch.resume()
     except BaseException as error:
         watch.end(error_type(error))
@@ -51,11 +54,14 @@ async def _async_watched(inner: Any, watch: BodyWatch) -> AsyncGenerator[bytes, 
     try:
         watch.resume()
         async for chunk in chunks:
-            pieces = watch.feed(chunk)
-            if watch.written is not None:
-                await _charge_written(watch)
-            for piece in pieces:
-                yield piece
+            if watch.skim(chunk):
+                yield chunk
+            else:
+                pieces = watch.feed(chunk)
+                if watch.written is not None:
+                    await _charge_written(watch)
+                for piece in pieces:
+                    yield piece
             watch.resume()
     except BaseException as error:
         watch.end(error_type(error))

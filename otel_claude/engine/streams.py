@@ -1,6 +1,6 @@
 """Watches a body that its caller reads bit by bit, and settles its attempt when it ends. It does no I/O.
 
-A client feeds the watch each chunk, and passes on what comes back. The body ends at its last event, at an error, or
+A client shows the watch each chunk, and passes on what comes back. The body ends at its last event, at an error, or
 when it is closed, cancelled or dropped. In all but the first case the usage never comes, and the charge is an estimate
 from what had arrived.
 
@@ -72,6 +72,10 @@ class BodyWatch:
         """Whether it has yet to end, and was not inherited through a fork."""
         return self.is_open and self.turn.generation == tracker.generation
 
+    def skim(self, chunk: bytes) -> bool:
+        """A chunk has come. True if it may be passed on as it is, and otherwise it must be fed."""
+        return False
+
     def feed(self, chunk: bytes) -> Iterable[bytes]:
         """What to pass on now."""
         return (chunk,)
@@ -111,16 +115,17 @@ class ReplyWatch(BodyWatch):
 
     def __init__(self, attempt: Attempt, reader: BodyReader, decode: Callable[[bytes], bytes] | None = None) -> None:
         self.attempt, self._reader, self._decode = attempt, reader, decode
-        self._hold = attempt.hold
+        self.refusal = None
         may_be_paused = attempt.sender.can_close and attempt.turn.setup.accounts is not None
         self._passes_events = attempt.may_refuse_reply or may_be_paused or reader.stops_before_usage
-        self._withholds_stop = attempt.sender.ends_at_stop_reason or reader.stops_before_usage
         self._ready: deque[bytes] = deque()
         self._withheld: list[bytes] = []
         self._is_skimming = self._is_catching_up = False
         self._catch_up_until = 0.0
         self._is_readable = True
-        self._size = self._review_size = 0
+        self._size = 0
+        """The bytes that have been read, and not just set aside."""
+        self._until_review = 0
         self._stop: tuple[Stop, Cap | None] | None = None
         self._charge: tuple[Reply | None, Output | None] | None = None
 
@@ -139,8 +144,8 @@ class ReplyWatch(BodyWatch):
         """Set while the reader waits for bytes."""
         self._waited = self._waited_when_counted = 0.0
         attempt.watch = self
-        if self._hold is not None:
-            self._hold.reader = self
+        if attempt.hold is not None:
+            attempt.hold.reader = self
         super().__init__(attempt.turn)
 
     @property
@@ -156,22 +161,26 @@ class ReplyWatch(BodyWatch):
             raise self.refusal
         self._asked_at = now
 
-    def feed(self, chunk: bytes) -> Iterable[bytes]:
+    def skim(self, chunk: bytes) -> bool:
         self.last_chunk_at = now = monotonic()
         waited, self._asked_at = now - (self._asked_at or now), None
         self._waited += waited
-        self._size += len(chunk)
         if self._is_skimming and is_delta(chunk):
-            deltas = self._reader.deltas
-            deltas.append(chunk)
-            if self._size - len(deltas) * _AROUND_A_DELTA > self._review_size:
+            self._reader.deltas.append(chunk)
+            self._until_review -= len(chunk) - _AROUND_A_DELTA
+            if self._until_review < 0:
                 self._review_at = 0
-            return (chunk,)
+            return True
+        if waited > _REAL_WAIT:
+            self._catch_up_until = 0
+        return False
+
+    def feed(self, chunk: bytes) -> Iterable[bytes]:
         with self._lock:
+            self._size += len(chunk)
+            self._until_review -= len(chunk)
             self._read(chunk)
-            if waited > _REAL_WAIT:
-                self._catch_up_until = 0
-            if self._is_catching_up or self._size > self._review_size:
+            if self._is_catching_up or self._until_review < 0:
                 self._check()
         return self._pass_on()
 
@@ -254,7 +263,8 @@ class ReplyWatch(BodyWatch):
     def _queue(self, piece: bytes) -> None:
         if self.refusal is None:
             self._withheld.append(piece)
-            if not (self._withholds_stop and self._reader.has_stop_reason and self.is_open):
+            withholds_stop = self.attempt.sender.ends_at_stop_reason or self._reader.stops_before_usage
+            if not (withholds_stop and self._reader.has_stop_reason and self.is_open):
                 self._ready += self._withheld
                 self._withheld.clear()
 
@@ -271,7 +281,7 @@ class ReplyWatch(BodyWatch):
 
     def _correct_input(self) -> None:
         """The API has counted the input, and named its rates."""
-        self._start, self._review_size = self._reader.reply(), 0
+        self._start, self._until_review = self._reader.reply(), -1
         if self._quote is not None and not (self._start.complete or self.attempt.request.fallbacks):
             bare, more = (self.attempt.price(self._start, Output(tokens)) for tokens in (0, _LEAD))
             if more.output > bare.output:
@@ -336,19 +346,19 @@ class ReplyWatch(BodyWatch):
             if not self.is_open:
                 self._review_at = inf
                 return
-            self._review_at, self._review_size = monotonic() + _REVIEW_SECONDS, self._size + _MOST_SET_ASIDE
+            self._review_at, self._until_review = monotonic() + _REVIEW_SECONDS, _MOST_SET_ASIDE
             self._count()
             try:
                 self._keep_to_cap()
             except Exception as error:
                 report_fault("Counting a stream", error, "it is closed unless it holds its worst case")
-                if self._hold is not None and self._hold.firm is not None:
+                if self.attempt.hold is not None and self.attempt.hold.firm is not None:
                     self._stop = FAULT, None
             if self._stop and not (self._is_catching_up or self._reader.has_stop_reason):
                 self._end_once(STOPPED)
 
     def _keep_to_cap(self) -> None:
-        hold, quote = self._hold, self._quote
+        hold, quote = self.attempt.hold, self._quote
         if self._is_catching_up:
             self._is_catching_up = self._is_skimming = False
         if hold is None or quote is None or hold.firm is None:
@@ -359,7 +369,7 @@ class ReplyWatch(BodyWatch):
             left = 0
         if left > 0:
             self._rewrite_hold()
-            self._review_size = self._size + int(min(_MOST_SET_ASIDE, max(_FEWEST_SET_ASIDE, left / 16)))
+            self._until_review = int(min(_MOST_SET_ASIDE, max(_FEWEST_SET_ASIDE, left / 16)))
         unseen = self._progress.unseen_seconds
         if unseen > _REAL_WAIT and unseen * self._writer.tokens_a_second > left * _MOST_GUESSED:
             # The reply may have ended long ago, or come much faster than we guess. So what has piled up is read first.
@@ -372,7 +382,7 @@ class ReplyWatch(BodyWatch):
             hold.close_streams(cap)
 
     def _rewrite_hold(self) -> None:
-        hold, quote, plan, first_quote = self._hold, self._quote, self.attempt.plan, self.attempt.quote
+        hold, quote, plan, first_quote = self.attempt.hold, self._quote, self.attempt.plan, self.attempt.quote
         if hold is None or quote is None or first_quote is None:
             return
         if hold.firm is not None and plan is not None:
@@ -427,8 +437,8 @@ class ReplyWatch(BodyWatch):
             attempt.refuse_reply(*stop, reply or NO_REPLY)
             self._ready.clear()
         attempt.watch = None
-        if self._hold is not None:
-            self._hold.reader = None
+        if attempt.hold is not None:
+            attempt.hold.reader = None
         self.refusal, self.written = attempt.refusal, attempt.written
         return error if self.refusal is None else STOPPED
 

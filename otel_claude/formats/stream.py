@@ -20,14 +20,17 @@ _EVENT_NAME = re.compile(rb"^event: ?(.*)$", re.MULTILINE)
 _DATA = re.compile(rb"\ndata: ?(.*)")  # a literal start is found many times faster than ^
 _EVENT_END = re.compile(rb"\n\r?\n|\r\r")
 _PLAIN_DELTAS = {
-    block: (kind, key, re.compile(rb'_delta", ?"%b": ?"([^"\\]*+(?:\\.[^"\\]*+)*+)"' % key.encode()).findall)
+    block: (kind, key, re.compile(rb'_delta", ?"%b": ?"(.*)"' % key.encode()).findall)
     for block, kind, key in (
         ("text", "text_delta", "text"),
         ("thinking", "thinking_delta", "thinking"),
         ("tool_use", "input_json_delta", "partial_json"),
     )
 }
-"""For each kind of block, its usual delta, the key of that one's text, and a search for such texts."""
+"""For each kind of block, its usual delta, the key of that one's text, and a search for such texts.
+
+Where another text follows in the event, what is found is not a valid string, and so the events are parsed after all.
+"""
 _INPUT_FIELDS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _TEXT_DELTAS = {"text_delta": "text", "thinking_delta": "thinking", "compaction_delta": "content"}
 
@@ -99,9 +102,8 @@ class EventReader(BodyReader):
 
     def split(self, chunk: bytes) -> list[bytes]:
         rest = self.rest
-        if (
-            not rest and b"\r" not in chunk and chunk.find(b"\n\n") == len(chunk) - 2 > 0
-        ):  # one whole event, as most are
+        is_one_event = chunk.find(b"\n\n") == len(chunk) - 2 > 0 and b"\r" not in chunk
+        if is_one_event and not rest:
             return [chunk]
         searched = max(0, len(rest) - 2)
         rest += chunk
