@@ -352,6 +352,8 @@ def measure(turn: Turn, body: Json, request: Request) -> Prompt:
     prompt = estimate(body, request, opening, last, results, earlier)
     with tracker.lock:
         index.transcripts[opening] = prompt.transcript
+    if answers is not None:
+        answers.drop_outline()
     return prompt
 
 
@@ -579,6 +581,7 @@ def _follow_up(turn: Turn, ending: Ending, sequel: Sequel) -> None:
         _nudge(turn, ending, sequel.words)
     if ending.round is not None:
         _keep_totals(turn, before)
+        ending.round.drop_outline()
     elif not turn.run.is_block:
         turn.run.observed.earlier_span = before.run.observed.span
         if ending.history != sequel.history or not _carry_known(turn.run, [(sequel.history, sequel.said)]):

@@ -388,6 +388,7 @@ def abandon(setup: Setup, round: Round) -> None:
     if was_open:
         setup.observer.tools_ended(ToolsReport(_leave_unanswered(round)))
         round.asked_under = None
+        round.drop_outline()
 
 
 def _leave_unanswered(round: Round) -> list[ToolReport]:

@@ -556,6 +556,11 @@ class Counted(Struct, frozen=True, gc=False):
     tokens: int
     output: int
 
+    def without_outline(self) -> Counted:
+        """All that an estimate needs, in a size that does not grow with the history."""
+        sizes = Transcript(size=self.prompt.transcript.size, margin=self.prompt.transcript.margin)
+        return Counted(replace(self.prompt, transcript=sizes), self.tokens, self.output)
+
 
 NO_PROMPT = Prompt(0, 0, NO_CACHE, _EMPTY_HEAD, NO_TRANSCRIPT, 0, 0)
 
@@ -565,7 +570,7 @@ def estimate(
 ) -> Prompt:
     """`last` is the turn whose reply this request answers, with `results` tool results.
 
-    With none, an `earlier` transcript of the conversation saves time.
+    Where that has no outline, an `earlier` transcript of the conversation saves time.
     """
     messages = request.messages
     is_partial = request.thread is not None and request.thread.get("type") == "continue"
@@ -580,7 +585,9 @@ def estimate(
         fingerprint, head = _fingerprint(values), _EMPTY_HEAD if last is None else last.prompt.head
         if head.fingerprint != fingerprint:
             head = _read_head(fingerprint, values)
-    transcript = read_transcript(messages, earlier if last is None else last.prompt.transcript, head.toolset.deferred)
+    if last is not None and last.prompt.transcript.blocks:
+        earlier = last.prompt.transcript
+    transcript = read_transcript(messages, earlier, head.toolset.deferred)
     ttl = head.automatic_ttl
     for point in (*head.outline.breakpoints, *transcript.breakpoints):
         ttl = max(ttl, point.ttl)

@@ -315,6 +315,11 @@ class Round(Struct, eq=False):
     def is_open(self) -> bool:
         return self in self.loop.run.open_rounds
 
+    def drop_outline(self) -> None:
+        """Once its conversation has moved on. An outline for each turn would grow as the square of the history."""
+        if self.counted is not None:
+            self.counted = self.counted.without_outline()
+
 
 class ToolCall(Struct, eq=False):
     round: Round

@@ -1,7 +1,9 @@
 """Outside a block, a dollar cap covers one conversation, whatever the clock says."""
 
 import contextlib
+import gc
 import itertools
+import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -261,3 +263,23 @@ def test_a_stranger_on_the_same_thread_is_not_handed_a_refused_reply(stranger):
     request = params(messages=user(), max_tokens=16_000) | stranger
     client = fake.client(api_key=request.pop("api_key")) if "api_key" in request else fake.client()
     assert client.messages.create(**request).content[0].text.startswith("Story 1.")
+
+
+def as_text(messages, reply):
+    messages += [{"role": "assistant", "content": "I searched."}, *user(f"Result {len(messages)}")]
+
+
+@pytest.mark.parametrize("go_on", [answer, as_text])
+def test_what_is_kept_of_a_turn_does_not_grow_with_its_history(seen, go_on):
+    seen.instrument()
+    client = FakeClaude(lambda request: Call("search", {"n": len(request.messages)}), keep_requests=False).client()
+    messages = [{"role": role, "content": f"Words {n}"} for n in range(500) for role in ("user", "assistant")] + user()
+
+    def blocks_after(turns):
+        for _ in range(turns):
+            go_on(messages, client.messages.create(**params(messages=messages, tools=TOOLS)))
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    before = blocks_after(5)
+    assert (blocks_after(10) - before) / 10 < len(messages) / 2
