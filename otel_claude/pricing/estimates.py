@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import string
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
 
 from msgspec import Struct
@@ -219,18 +219,18 @@ class Layout(Struct, frozen=True):
         return hash((self.scope, head[-1].prefix if 0 < len(head) <= at else 0, self.blocks[at].prefix))
 
 
-def reach(blocks: Sequence[Block], at: int) -> range:
+def reach(blocks: Sequence[Block], at: int) -> Iterator[int]:
     """The blocks that a breakpoint looks back over. A message's run of tool calls, or of results, is one position."""
-    first, positions, last_run = at + 1, 0, None
-    while first:
-        block = blocks[first - 1]
+    positions, last_run = 0, None
+    for index in range(at, -1, -1):
+        block = blocks[index]
         run = block.position if block.source.startswith(TOOL_PREFIX) else None
         if run is None or run != last_run:
             positions += 1
         if positions > _REACH:
-            break
-        first, last_run = first - 1, run
-    return range(at, first - 1, -1)
+            return
+        yield index
+        last_run = run
 
 
 def breakpoints(prompt: Prompt) -> list[Breakpoint]:
