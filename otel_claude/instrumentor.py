@@ -114,7 +114,6 @@ def uninstrument() -> None:
         background.catch_up()
         runs.end_waiting_runs(setup)
         with tracker.lock:
-            tracker.forget_calls()
             index.forget()
         housekeeping.backends.close_port()
         housekeeping.tend_ledgers()

@@ -12,9 +12,9 @@ A turn calls `join`, `measure`, `take_over` if it answers no round, `follow` for
 from __future__ import annotations
 
 import time
-from collections import deque
-from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from cachetools import LRUCache
 from msgspec import Struct
@@ -39,10 +39,9 @@ from ..formats.prompt import (
 from ..ledger.holds import assume_spent
 from ..ledger.units import TOKENS, USD, Amounts
 from ..pricing.cost import Bill
-from ..recent import Recent
 from ..runs import rules
 from ..runs.state import Exchanges, Loop, Phase, Round, RunState, ToolCall
-from ..runs.tracker import tracker
+from ..runs.tracker import MOST_OPEN, tracker
 from ..stop import Stop
 from . import rounds, runs
 from .inputs import Endpoint, Origin
@@ -58,6 +57,23 @@ _LONG_MESSAGES = 16
 _MOST_SUMMARIES, _SHORTEST_SUMMARY = 3, 8
 _SAMPLES, _SAMPLE_LENGTH, _SAMPLES_NEEDED = 8, 24, 3
 _BLANK = mark("")
+
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Recent(OrderedDict[K, V]):
+    """Keeps the `most` keys that were `put` last. Every call writes these, and cachetools takes thrice as long."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+
+    def put(self, key: K, value: V) -> None:
+        self[key] = value
+        self.move_to_end(key)
+        if len(self) > self._most:
+            self.popitem(last=False)
 
 
 class Ending(Struct, eq=False):
@@ -209,6 +225,14 @@ class Index:
         """What the server holds for a thread, by the ID of a reply."""
         self.transcripts: LRUCache[int, Transcript] = LRUCache(256)
         """Of long chats, by their opening, so that they are not read whole each time."""
+        self.answered_tools: Recent[str, None] = Recent(2000)
+        self.counted_elsewhere: Recent[tuple[str, int], None] = Recent(MOST_OPEN)
+        """Calls that a loop met halfway must not count again, by ID and signature."""
+
+    def count_elsewhere(self, calls: Iterable[ToolCall]) -> None:
+        with tracker.lock:
+            for call in calls:
+                self.counted_elsewhere.put((call.id, call.signature), None)
 
 
 index = Index()
@@ -288,7 +312,7 @@ def _loop_after(round: Round, block: RunState | None) -> Loop:
 def _keep_cap(run: RunState, tail: Tail, passed: Round | None) -> None:
     """For a new loop with old results: those of a round that it has `passed`, or that has been forgotten."""
     if passed is not None:
-        tracker.count_elsewhere(passed.calls)
+        index.count_elsewhere(passed.calls)
         if passed.shown is None:
             _carry(run, passed.loop.run.used[USD])
     for call_id in tail.result_ids:

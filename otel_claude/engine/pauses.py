@@ -10,6 +10,7 @@ from ..ledger.holds import assume_spent
 from ..ledger.units import USD, Amounts
 from ..runs.state import RunState, ToolCall
 from ..runs.tracker import tracker
+from .conversations import index
 from .rounds import claim_count
 
 _paused_runs: LRUCache[Hashable, tuple[Amounts, int]] = LRUCache(100_000)
@@ -42,7 +43,7 @@ def pause_unbegun(calls: list[ToolCall]) -> None:
         if call.started_at is None:
             pause(call)
         else:
-            tracker.count_elsewhere([call])  # the run that resumes this one would count the round again
+            index.count_elsewhere([call])  # the run that resumes this one would count the round again
 
 
 def pause(call: ToolCall) -> None:
@@ -52,7 +53,7 @@ def pause(call: ToolCall) -> None:
         if claim_count(call):
             call.started_at = call.ended_at = None
             lineage[-1].paused[call.id] = call
-            tracker.count_elsewhere([call])
+            index.count_elsewhere([call])
             for run in lineage:
                 run.tool_calls -= 1
 
@@ -70,4 +71,4 @@ def resume(run: RunState, call_id: str) -> None:
 def count_by_result(call: ToolCall) -> None:
     """For a paused call that will never be run here, since its work is done elsewhere."""
     with tracker.lock:
-        tracker.counted_elsewhere.pop((call.id, call.signature), None)
+        index.counted_elsewhere.pop((call.id, call.signature), None)

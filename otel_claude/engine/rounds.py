@@ -32,7 +32,7 @@ from ..runs.limits import Limits
 from ..runs.rules import Answer
 from ..runs.state import Caller, Loop, Phase, Round, ToolCall
 from ..runs.tracker import tracker
-from . import runs
+from . import conversations, runs
 from .reports import (
     EXACT,
     FAILED,
@@ -267,9 +267,9 @@ def _count_results(turn: Turn, round: Round, body: Json, messages: list[Any]) ->
             continue
         result = _take_result(turn, call, blocks[call.id].pop(0), timing, ended)
         answers.append(_judge(loop, call, result, limits, now))
-        if call.name not in tracker.answered_tools:
+        if call.name not in conversations.index.answered_tools:
             with tracker.lock:
-                tracker.answered_tools.put(call.name, None)
+                conversations.index.answered_tools.put(call.name, None)
     if running := round.loop.run.links.running:
         for call_id, later in blocks.items():
             while later and (earlier := running.get(call_id)) is not None:
@@ -365,7 +365,7 @@ def _meet_halfway(turn: Turn, body: Json, messages: list[Any]) -> Round:
         round.calls.append(call)
         with tracker.lock:
             _open(round, call.id)
-            call.counted = tracker.counted_elsewhere.pop((call.id, call.signature), False) is None
+            call.counted = conversations.index.counted_elsewhere.pop((call.id, call.signature), False) is None
             for outer in turn.lineage if result is not None and not call.counted else ():
                 outer.tool_calls += 1
         if result is None:

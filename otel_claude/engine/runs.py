@@ -163,7 +163,7 @@ def _report_end(setup: Setup, run: RunState) -> None:
 def may_be_output(round: Round) -> bool:
     """Structured output through a tool is a forced call that never gets a result."""
     is_waiting = round.forced and round.is_open and bool(round.calls)
-    return is_waiting and not any(call.name in tracker.answered_tools for call in round.calls)
+    return is_waiting and not any(call.name in conversations.index.answered_tools for call in round.calls)
 
 
 def _has_running_calls(run: RunState) -> bool:

@@ -111,7 +111,7 @@ def _digest_of(turn: Turn) -> int:
 def exception(turn: Turn, request: Request, stop: Stop, paid: Reply | None = None) -> LimitExceeded:
     turn.run.stopped_by = stop.reason
     if turn.answers is not None:  # a run that resumes this loop must not count its calls again
-        tracker.count_elsewhere(turn.answers.calls)
+        index.count_elsewhere(turn.answers.calls)
     text = stop.text
     if turn.run.is_continued and stop.reason == "usd":
         text += _CONTINUED

@@ -35,7 +35,7 @@ def claim_by_id(origin: Origin, block: object) -> ToolCall | None:
             if any(links.knows(use.id, use.signature) for links in homes):
                 return None  # run a second time, and counted once
             call = make_up(origin, use, is_declared=False)
-            tracker.count_elsewhere([call])
+            index.count_elsewhere([call])
         return _claimed(call)
 
 

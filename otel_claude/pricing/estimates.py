@@ -11,6 +11,7 @@ import time
 from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
 
+from cachetools import FIFOCache
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -29,7 +30,6 @@ from ..formats.prompt import (
     cautious_tokens,
     size_of,
 )
-from ..recent import Recent
 
 TOKENS_A_SECOND = 100
 """How fast a model is taken to write out of our sight, until it has been timed."""
@@ -248,7 +248,7 @@ def breakpoints(prompt: Prompt) -> list[Breakpoint]:
 
 class CachedPrefixes:
     def __init__(self) -> None:
-        self._prefixes: Recent[int, _Prefix] = Recent(_MOST_PREFIXES)
+        self._prefixes: FIFOCache[int, _Prefix] = FIFOCache(_MOST_PREFIXES)
 
     def known(self, layout: Layout, sent_at: float) -> Cached:
         prompt = layout.prompt
@@ -274,7 +274,7 @@ class CachedPrefixes:
         with _lock:
             if layout.prompt.is_partial:  # a thread does not show its breakpoints, so only what it has read is trusted
                 read = _Prefix(usage.cache_read, usage.cache_read, FIVE_MINUTES, sent_at, sent_at, True)
-                self._prefixes.put(hash((layout.scope, reply.id)), read)
+                self._prefixes[hash((layout.scope, reply.id))] = read
                 return
             is_trusted = self._check(layout, usage, sent_at)
             for point, fewest, most in _cached(layout, usage):
@@ -285,7 +285,7 @@ class CachedPrefixes:
                 elif most - fewest <= prefix.most - prefix.fewest:
                     prefix.fewest, prefix.most = fewest, most
                 prefix.used_at, prefix.is_trusted = sent_at, is_trusted
-                self._prefixes.put(key, prefix)
+                self._prefixes[key] = prefix
 
     def _check(self, layout: Layout, usage: Usage, sent_at: float) -> bool:
         """Whether the cache did as we expected."""
@@ -295,7 +295,7 @@ class CachedPrefixes:
         at, expected = found[-1]
         if usage.cache_read >= expected.fewest:
             expected.used_at, expected.is_trusted = sent_at, True
-            self._prefixes.put(layout.key(at), expected)
+            self._prefixes[layout.key(at)] = expected
             return True
         for _, prefix in self._alive(layout, sent_at, to_first_known=False):
             prefix.is_trusted = False
@@ -306,8 +306,8 @@ class CachedPrefixes:
         found = []
         for point in reversed(layout.breakpoints):
             for at in reach(layout.blocks, point.at):
-                prefix = self._prefixes.get(layout.key(at))
-                if prefix is not None and prefix.is_alive(now):
+                key = layout.key(at)
+                if key in self._prefixes and (prefix := self._prefixes[key]).is_alive(now):
                     found.append((at, prefix))
                     if to_first_known and prefix.cached_at <= now:
                         return found

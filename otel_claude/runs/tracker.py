@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable
 from typing import Any
 
-from ..recent import Recent
-from .state import Round, RunState, ToolCall
+from .state import Round, RunState
 from .waiting import Waiting
 
 MOST_OPEN = 12_000
@@ -35,17 +33,6 @@ class Tracker:
         self.streams: set[Any] = set()
         """The watches on the bodies that are still being read."""
         self.waiting = Waiting()
-        self.forget_calls()
-
-    def forget_calls(self) -> None:
-        self.answered_tools: Recent[str, None] = Recent(2000)
-        self.counted_elsewhere: Recent[tuple[str, int], None] = Recent(MOST_OPEN)
-        """Calls that a loop met halfway must not count again, by ID and signature."""
-
-    def count_elsewhere(self, calls: Iterable[ToolCall]) -> None:
-        with self.lock:
-            for call in calls:
-                self.counted_elsewhere.put((call.id, call.signature), None)
 
 
 tracker = Tracker()

@@ -21,9 +21,8 @@ from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 import otel_claude
-from otel_claude.engine.conversations import index
+from otel_claude.engine.conversations import Recent, index
 from otel_claude.observers import cache, findings
-from otel_claude.recent import Recent
 from otel_claude.runs import tracker
 from otel_claude.telemetry.meter import Buckets
 from otel_claude.testing import FakeClaude
@@ -73,8 +72,8 @@ def resident_megabytes():
 def shrink_tables():
     """A table that is still filling looks like a leak, and at their real sizes these would take an hour to fill."""
     with tracker.tracker.lock:
-        tracker.tracker.counted_elsewhere = Recent(100)
-        tracker.tracker.answered_tools = Recent(100)
+        index.counted_elsewhere = Recent(100)
+        index.answered_tools = Recent(100)
         index.points = Recent(100)
 
 
