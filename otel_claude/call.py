@@ -11,8 +11,8 @@
                 attempt.settle(reply)       swaps the hold for the cost, and opens what the reply asks for
 
 `transmit` and `receive` are in each client's subclass, such as `HttpxSender` in `clients/httpx.py`. A stream is settled
-by its watch (`engine/streams.py`) when its body ends, however that comes about. Where no reply comes, `Attempt.lose`
-charges an estimate if the API may have done the work, and otherwise `Attempt.release` gives the hold back.
+by its watch (`engine/streams.py`) when its body ends, however that comes about. Where no reply comes, `Attempt.fail`
+charges an estimate if the API may have done the work, and otherwise gives the hold back.
 
 An attempt that is far from its caps holds its worst case at once. Any other has a `Need`, which is what it asks of the
 caps, an `Admission`, which does the asking and waiting, and a `Plan`, which is what it gets (`ledger/holds.py`).
@@ -283,7 +283,7 @@ class Sender(Struct, eq=False):
         raise NotImplementedError
 
     def receive(self, attempt: Attempt, response: Any) -> Any:
-        """Settle or release the attempt, or have a `ReplyWatch` do so later. Returns what the caller is to get."""
+        """Settle or fail the attempt, or have a `ReplyWatch` do so later. Returns what the caller is to get."""
         raise NotImplementedError
 
     def watch_early(self, attempt: Attempt, response: Any) -> None:
@@ -347,10 +347,7 @@ class Sender(Struct, eq=False):
             raise refusal from None  # a hook was reading the stream, and the client has taken it for a lost connection
         try:
             was_sent = attempt.state is State.SENT
-            if was_sent and may_be_billed(error):
-                attempt.lose(error_type(error))
-            else:
-                attempt.release(error_type(error))
+            attempt.fail(error_type(error), was_sent and may_be_billed(error))
             if was_sent:
                 self.failed(error)
         except Exception as fault:
@@ -361,7 +358,7 @@ class State(Enum):
     NEW = auto()
     SENT = auto()
     DONE = auto()
-    """Settled or released. A step that comes too late, as when two threads close one stream, does nothing."""
+    """Settled or failed. A step that comes too late, as when two threads close one stream, does nothing."""
 
 
 class Attempt(Struct, eq=False):
@@ -649,18 +646,11 @@ class Attempt(Struct, eq=False):
             self.refuse_reply(FAULT, None, reply)
         self._report(error, reply)
 
-    def lose(self, error: str | None) -> None:
-        """No reply came, though the API may have done the work."""
-        if self.sender.can_close:  # a stream begins as soon as the model does
-            output = Output(0)
-        elif self.sender.can_repeat and self.request.is_repeatable:  # it may have been written to its share's end
-            output = Output(self.after_hanging_up(self._by_the_clock()), self.request.max_tokens)
-        else:
-            output = Output(self.after_hanging_up(self._by_the_clock()))
-        self.settle(NO_REPLY, error, output)
-
-    def release(self, error: str | None) -> None:
-        """The request never left, or the API rejected it."""
+    def fail(self, error: str | None, may_be_billed: bool) -> None:
+        """No reply came. Unless the API may have done the work, the request never left or was rejected."""
+        if may_be_billed:
+            self.settle(NO_REPLY, error, self._output_if_lost())
+            return
         before = self._end()
         if before is not State.DONE:
             self._let_go((0, 0))
@@ -703,6 +693,14 @@ class Attempt(Struct, eq=False):
         if self._layout is None or reply.usages[-1].prompt:
             return NOTHING_CACHED
         return self.turn.setup.prefixes.known(self._layout, self.sent_at / 1e9)
+
+    def _output_if_lost(self) -> Output:
+        if self.sender.can_close:  # a stream begins as soon as the model does
+            return Output(0)
+        likely = self.after_hanging_up(self._by_the_clock())
+        if self.sender.can_repeat and self.request.is_repeatable:  # it may have been written to its share's end
+            return Output(likely, self.request.max_tokens)
+        return Output(likely)
 
     def _by_its_size(self, reply: Reply) -> int:
         content = reply.message.get("content")
@@ -758,7 +756,7 @@ class Attempt(Struct, eq=False):
             raise self._refuse(FAULT, None) from None
 
     def _refuse(self, stop: Stop, cap: Cap | None) -> LimitExceeded:
-        self.release(None)
+        self.fail(None, may_be_billed=False)
         if self.admission is not None:
             self.turn.waited += self.admission.waited
         return stops.refuse(self.turn, self.request, stop, cap, self.repeats or self.turn.reply)
@@ -779,6 +777,7 @@ class Attempt(Struct, eq=False):
 
     def _report(self, error: str | None, reply: Reply | None) -> None:
         turn, nudged = self.turn, None
+        turn.error = error or turn.error  # not every client raises it
         if turn.follows is not None and turn.loop.turns > 1:
             nudged = Streaking(turn.loop.streaks, turn.limits)
         report = AttemptReport(

@@ -142,13 +142,12 @@ class BotocoreSender(Sender):
     def receive(self, attempt: Attempt, response: Any) -> Any:
         answer, error = response
         if answer is None:
-            (attempt.lose if may_be_billed(error) else attempt.release)(error_type(error))
+            attempt.fail(error_type(error), may_be_billed(error))
             return response
         (http, parsed), api = answer, self._call.wire.api
         if http.status_code >= 300:
-            self.turn.error = status_type(http.status_code)  # botocore raises it only after the turn
             is_billed = is_gateways_timeout(http.status_code, None, http.headers.get("content-type", ""))
-            (attempt.lose if is_billed else attempt.release)(self.turn.error)
+            attempt.fail(status_type(http.status_code), is_billed)
         elif self._content is not None:
             reply = api.read_body(self._content)
             attempt.settle(reply if reply.source else None, reply.error)

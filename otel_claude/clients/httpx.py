@@ -15,7 +15,6 @@ from ..context import origin
 from ..engine.inputs import Origin
 from ..faults import contained
 from ..formats.encoding import Json
-from ..formats.errors import status_type
 from ..hooks import Args, Function, Hook, Kwargs
 from . import responses, routed
 from .wire import ENDINGS, SHARED_ENDINGS, WireCall, WireEndpoint, platform_of, recognise
@@ -197,8 +196,6 @@ class HttpxSender(Sender):
         return self._send(self._request)
 
     def receive(self, attempt: Attempt, response: Any) -> Any:
-        if not response.is_success:
-            self.turn.error = status_type(response.status_code)  # httpx raises nothing for it
         responses.meter(attempt, response, self._client, self._call.api)
         return response
 

@@ -65,14 +65,13 @@ def meter(attempt: Attempt, response: Any, client: Any, api: Api | None = None) 
     if not 200 <= status < 300:
         body = response.content if response.is_closed else None
         is_billed = is_gateways_timeout(status, body, response.headers.get("content-type", ""))
-        (attempt.lose if is_billed else attempt.release)(status_type(status))
+        attempt.fail(status_type(status), is_billed)
         return
     if response.is_closed and not attempt.sender.is_stream:
         reply = (api or MESSAGES).read_body(response.content)
-        attempt.turn.error = reply.error
         attempt.settle(reply if reply.source else None, reply.error)
         return
-    reader, http = _reader(attempt, api, response.headers.get("content-type", "")), library_of(response)
+    reader = _reader(attempt, api, response.headers.get("content-type", ""))
     if attempt.sender.can_close and (response.is_closed or response.extensions.get("http_version") == b"HTTP/2"):
         attempt.cannot_close()
         if client is not None:
@@ -82,8 +81,8 @@ def meter(attempt: Attempt, response: Any, client: Any, api: Api | None = None) 
         watch.feed(response.content)
         watch.finish()
         return
-    watch = ReplyWatch(attempt, reader, decoder_for(response, http))
-    tap(response, http, watch, attempt.sender.is_async)
+    watch = ReplyWatch(attempt, reader, decoder_for(response))
+    tap(response, watch, attempt.sender.is_async)
     if attempt.hold is not None:
         note_stream(attempt.hold)
 
@@ -98,11 +97,12 @@ def _reader(attempt: Attempt, api: Api | None, media: str) -> BodyReader:
     return api.stream_reader(attempt.saw_tool_use) if is_stream or "event" in media else BodyReader(api.read_body)
 
 
-def decoder_for(response: Any, http: Any) -> Callable[[bytes], bytes] | None:
+def decoder_for(response: Any) -> Callable[[bytes], bytes] | None:
     """The tap sees bytes before httpx has unpacked them, so it unpacks a copy the same way."""
     encoding = response.headers.get("content-encoding", "identity")
     if encoding == "identity":
         return None
+    http = library_of(response)
     empty = http.Response(200, headers={"content-encoding": encoding}, stream=http.ByteStream(b""))
     decoder = empty._get_content_decoder()
 

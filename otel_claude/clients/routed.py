@@ -25,7 +25,7 @@ def overhear(response: Any, sent: bytes, charge: Charge, is_async: bool = False)
     if not response.is_success:
         return
     if not response.is_closed:
-        tap(response, library_of(response), _Overheard(response, sent, charge), is_async)
+        tap(response, _Overheard(response, sent, charge), is_async)
     elif any(map(_is_claude, models_in(response.content))):
         charge(response)
 

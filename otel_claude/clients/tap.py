@@ -19,9 +19,8 @@ from ..formats.errors import error_type
 from ..offload import finished
 
 
-def tap(response: Any, http: Any, watch: BodyWatch, is_async: bool) -> None:
-    """`http` is the module that the response is from."""
-    response.stream = _stream_class(http, is_async)(response.stream, watch)
+def tap(response: Any, watch: BodyWatch, is_async: bool) -> None:
+    response.stream = _stream_class(library_of(response), is_async)(response.stream, watch)
 
 
 def library_of(response: object) -> Any:

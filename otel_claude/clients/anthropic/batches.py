@@ -19,7 +19,6 @@ from ...formats.errors import is_gateways_timeout, may_be_billed
 from ...offload import finished, in_background
 from ..responses import decoder_for
 from ..tap import tap
-from .http import http
 
 if TYPE_CHECKING:
     from ...engine.batches import BatchHold, ResultsWatch
@@ -121,11 +120,11 @@ def _watch_results(options: Any, response: Any, is_async: bool) -> ResultsWatch 
         return None
     from ...engine.batches import ResultsWatch
 
-    unpack = None if response.is_closed else decoder_for(response, http)
+    unpack = None if response.is_closed else decoder_for(response)
     watch = ResultsWatch(setup.prices, setup.accounts.ledger, match[1], is_async, unpack)
     if response.is_closed:
         watch.feed(response.content)
         watch.finish()
     else:
-        tap(response, http, watch, is_async)
+        tap(response, watch, is_async)
     return watch

@@ -24,9 +24,8 @@ from ...observers import spans
 from ...runs.state import RunState
 from ...stop import LimitExceeded
 from .. import responses
-from ..tap import tap
+from ..tap import library_of, tap
 from . import batches, runner
-from .http import http
 from .unmetered import warn_of_server_spending
 
 _MESSAGES = "/v1/messages"
@@ -143,7 +142,7 @@ class SdkTurn(Turn, eq=False):
     def _await_spliced(self, response: Any) -> None:
         """Middleware may splice several attempts into one stream, and the turn lasts as long as that."""
         if id(response) != self.last_response and getattr(response, "is_closed", True) is False:
-            tap(response, http, BodyWatch(self), not isinstance(response.stream, http.SyncByteStream))
+            tap(response, BodyWatch(self), not isinstance(response.stream, library_of(response).SyncByteStream))
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         earlier, self.last_error = self.last_error, None
