@@ -111,16 +111,19 @@ def _tool(tool: Json) -> Json:
 
 
 def _block(block: Json) -> Json:
+    """The usual three are found without patterns, which are slow for a long history."""
+    if "text" in block:
+        return {"type": "text", "text": block["text"]}
+    if isinstance(call := block.get("toolUse"), dict):
+        kind = "server_tool_use" if call.get("type") == "server_tool_use" else "tool_use"
+        return {"type": kind, "id": call.get("toolUseId"), "name": call.get("name"), "input": call.get("input", {})}
+    if isinstance(result := block.get("toolResult"), dict):
+        read = {"type": "tool_result", "tool_use_id": result.get("toolUseId")}
+        read["content"] = _marked(result.get("content"), _block)
+        return read | {"is_error": True} if result.get("status") == "error" else read
     match block:
-        case {"text": text} | {"guardContent": {"text": {"text": text}}}:
+        case {"guardContent": {"text": {"text": text}}}:
             return {"type": "text", "text": text}
-        case {"toolUse": {**call}}:
-            kind = "server_tool_use" if call.get("type") == "server_tool_use" else "tool_use"
-            return {"type": kind, "id": call.get("toolUseId"), "name": call.get("name"), "input": call.get("input", {})}
-        case {"toolResult": {**result}}:
-            read = {"type": "tool_result", "tool_use_id": result.get("toolUseId")}
-            read["content"] = _marked(result.get("content"), _block)
-            return read | {"is_error": True} if result.get("status") == "error" else read
         case {"json": value}:
             return {"type": "text", "text": encode(value).decode()}
         case {"reasoningContent": {"reasoningText": {**thought}}}:
