@@ -46,7 +46,9 @@ def plain(value: Any) -> Any:
 
 _compact = msgspec.json.Encoder(enc_hook=plain)
 _sorted = msgspec.json.Encoder(enc_hook=plain, order="sorted")
-_UNENCODABLE = (UnicodeEncodeError, TypeError)  # half of a surrogate pair, or a key that is not text
+_packed = msgspec.msgpack.Encoder(enc_hook=plain)
+_UNENCODABLE = (UnicodeEncodeError, TypeError, OverflowError)
+"""For half of a surrogate pair, a key that is not text, or a number that is too large to pack."""
 
 
 def encode(value: object) -> bytes:
@@ -69,6 +71,14 @@ def encode_each(values: Sequence[object]) -> list[bytes]:
         return list(map(_compact.encode, values))
     except _UNENCODABLE:
         return list(map(encode, values))
+
+
+def digests_of(values: Sequence[object]) -> tuple[int, ...]:
+    """By MessagePack, which copies a text where JSON must search it for what to escape."""
+    try:
+        return tuple(map(hash, map(_packed.encode, values)))
+    except _UNENCODABLE:
+        return tuple(map(hash, encode_each(values)))
 
 
 def loads(data: bytes | bytearray | str) -> Any:

@@ -22,7 +22,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from .. import forks
-from .encoding import Json, as_count, as_dict, as_list, as_text, encode, encode_each, encode_sorted, field
+from .encoding import Json, as_count, as_dict, as_list, as_text, digests_of, encode, encode_each, encode_sorted, field
 from .messages import SERVER_CALLS, Request, read_tool_use
 from .pdf import count_pages
 
@@ -249,7 +249,7 @@ def read_transcript(messages: list[Any], earlier: Transcript, deferred: Mapping[
     if type(question) is dict and question.get("role") == "user" and type(question.get("content")) is str:
         return _lone_question(question["content"])
     # A lone message is seldom followed by more, and may be large.
-    digests = tuple(map(hash, encode_each(messages))) if len(messages) > 1 else ()
+    digests = digests_of(messages) if len(messages) > 1 else ()
     first = kept = 0
     if earlier.digests and deferred == earlier.deferred:
         changed = compress(count(), map(ne, digests, earlier.digests))
@@ -479,7 +479,7 @@ _EMPTY_HEAD = Head()
 
 
 def _fingerprint(value: object) -> int:
-    return hash(encode(value))
+    return digests_of([value])[0]
 
 
 @cached(LRUCache(256), key=lambda fingerprint, _: fingerprint, lock=_lock)
