@@ -3,8 +3,8 @@
     turn = Turn.begin(endpoint_of, body)    finds the call's conversation and its run
     with turn:                              the client's whole call, with its retries
         Sender(turn, body, ...).send()      once for each HTTP request, which is an attempt:
-            attempt.prepare(body)           reads the request, checks the limits, and prices it if a cap applies
-            attempt.admit()                 takes a hold on every cap, or says how long to wait
+            attempt.prepare(body)           reads the request and checks the limits; far from its caps, takes its hold
+            attempt.admit()                 otherwise plans a hold and takes it, or says how long to wait
             attempt.leave()                 makes the request fit the hold, and counts it as sent
             sender.transmit()               really sends it
             sender.receive(attempt, ...)    reads the response, and calls:
@@ -14,8 +14,8 @@
 by its watch (`engine/streams.py`) when its body ends, however that comes about. Where no reply comes, `Attempt.fail`
 charges an estimate if the API may have done the work, and otherwise gives the hold back.
 
-An attempt that is far from its caps holds its worst case at once. Any other has a `Need`, which is what it asks of the
-caps, an `Admission`, which does the asking and waiting, and a `Plan`, which is what it gets (`ledger/holds.py`).
+A hold is planned near a cap, for a stream that can be closed, and with a ledger. Then the attempt's `Need` is what it
+asks of the caps, its `Admission` does the asking and waiting, and its `Plan` is what it gets (`ledger/holds.py`).
 `Amounts` are pairs of nano-dollars and tokens, and a time `_at` is in nanoseconds.
 
 It fails closed. A request that we cannot read is held by its size, and a reply that we cannot read or price is charged
@@ -30,7 +30,7 @@ from concurrent.futures import Future, wait
 from contextvars import ContextVar, Token, copy_context
 from enum import Enum, auto
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -186,6 +186,10 @@ class Turn(Struct, eq=False):
         if self.request is not None and self.endpoint.provider == ANTHROPIC:
             last_headers[self.request.model] = headers, time.monotonic()
 
+    def recovered(self) -> None:
+        """Its last attempt failed, and the client has found a response for its caller all the same."""
+        self.error = None
+
     def await_body(self) -> None:
         with tracker.lock:
             self.unfinished += 1
@@ -236,26 +240,23 @@ class Turn(Struct, eq=False):
         self.setup.observer.turn_ended(report)
 
 
-class Sender(Struct, eq=False):
+class Sender(Struct, eq=False, kw_only=True):
     """Takes one request through its attempt. All the waiting is here, and is all that sync and async differ in.
 
-    A client's subclass has the methods that know its library. Its properties decide what the request may hold.
+    A client's subclass has the methods that know its library. How it sends decides what the request may hold.
     """
 
     turn: Turn
     body: Json
     """In the Messages format, as plain data."""
-    is_async: bool
-    is_stream: bool
-    can_close: bool
+    is_async: bool = False
+    is_stream: bool = False
+    can_change: bool = True
+    """False for a body that is signed already."""
+    can_close: bool = False
     """Whether it is a stream that we can watch, and whose bill stops when it is closed."""
-    ends_at_stop_reason: ClassVar[bool] = False
+    ends_at_stop_reason: bool = False
     """Whether the caller may ignore an error after a stream's stop reason, so that a refusal must come before it."""
-
-    @property
-    def can_change(self) -> bool:
-        """False for a body that is signed already."""
-        return True
 
     @property
     def can_repeat(self) -> bool:
@@ -376,7 +377,7 @@ class Attempt(Struct, eq=False):
     """`None` unless a cap or the ledger applies, like `hold`."""
     hold: Hold | None = None
     admission: Admission | None = None
-    """`None` if it took its hold at once, like `plan`."""
+    """Only where a hold has to be planned, like `plan`."""
     plan: Plan | None = None
     sent_at: int = 0
     watch: ReplyWatch | None = None
@@ -520,11 +521,12 @@ class Attempt(Struct, eq=False):
                 self.quote = self._quote()
                 admission.need = self._need(self.quote)
             pause = admission.advance()
-            self.hold, self.plan = admission.hold, admission.plan
         except Refused as refused:
             raise self._refuse(refused.stop, refused.cap) from None
         except Exception as error:
             self._fail_closed("Holding a request's cost", error)
+        finally:
+            self.hold, self.plan = admission.hold, admission.plan
         if self.state is State.DONE:  # it was cancelled while another thread was here
             self._let_go((0, 0))
         return pause
@@ -646,9 +648,9 @@ class Attempt(Struct, eq=False):
             self.refuse_reply(FAULT, None, reply)
         self._report(error, reply)
 
-    def fail(self, error: str | None, may_be_billed: bool) -> None:
-        """No reply came. Unless the API may have done the work, the request never left or was rejected."""
-        if may_be_billed:
+    def fail(self, error: str | None, is_billed: bool) -> None:
+        """No reply came. `is_billed` says that the API may have done the work all the same."""
+        if is_billed:
             self.settle(NO_REPLY, error, self._output_if_lost())
             return
         before = self._end()
@@ -756,7 +758,7 @@ class Attempt(Struct, eq=False):
             raise self._refuse(FAULT, None) from None
 
     def _refuse(self, stop: Stop, cap: Cap | None) -> LimitExceeded:
-        self.fail(None, may_be_billed=False)
+        self.fail(None, is_billed=False)
         if self.admission is not None:
             self.turn.waited += self.admission.waited
         return stops.refuse(self.turn, self.request, stop, cap, self.repeats or self.turn.reply)

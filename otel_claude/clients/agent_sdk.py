@@ -329,10 +329,6 @@ class _WatchedTransport(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 
 class _Totals(Sender):
-    @property
-    def can_change(self) -> bool:
-        return False
-
     def receive(self, attempt: Attempt, response: Json) -> None:
         attempt.settle(replace(read_reply(response), measured=True, context=None), None)
 
@@ -344,8 +340,7 @@ def _charge(model: str, counts: Counter[str]) -> None:
     body, provider = {"model": model, "max_tokens": 0, "messages": []}, BEDROCK if "anthropic." in model else ANTHROPIC
     if (turn := Turn.begin(partial(Endpoint, provider), body)) is not None:
         with turn:
-            sender = _Totals(turn, body, is_async=False, is_stream=False, can_close=False)
-            sender.charge({"model": model, "content": [], "usage": usage})
+            _Totals(turn=turn, body=body, can_change=False).charge({"model": model, "content": [], "usage": usage})
 
 
 def _here() -> Context:

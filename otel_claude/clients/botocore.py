@@ -92,10 +92,18 @@ def _get_response(client: Any, kind: type[BotocoreSender], request: Any, operati
         return send(request)
     key = request.headers.get("Authorization", "")
     call.endpoint.sign_in(key.decode("latin-1") if isinstance(key, bytes) else key)
-    wire, is_async = call.wire, kind is AiobotocoreSender
-    sign = partial(client.create_request, operation_model=operation_model)
-    sender = kind(call.turn, wire.body, is_async, wire.is_stream, False, call, request, sign, send)
-    return sender.async_send() if is_async else sender.send()
+    sender = kind(
+        call,
+        request,
+        partial(client.create_request, operation_model=operation_model),
+        send,
+        turn=call.turn,
+        body=call.wire.body,
+        is_async=kind is AiobotocoreSender,
+        is_stream=call.wire.is_stream,
+        can_change=bool(call.wire.sent),
+    )
+    return sender.async_send() if sender.is_async else sender.send()
 
 
 class BotocoreSender(Sender):
@@ -110,10 +118,6 @@ class BotocoreSender(Sender):
     """The body of the last response, unless that is a stream."""
     _hides_thinking: bool = False
     """Thinking that follows words of ours would be rejected in the caller's history, which lacks them."""
-
-    @property
-    def can_change(self) -> bool:
-        return bool(self._call.wire.sent)
 
     @property
     def can_repeat(self) -> bool:

@@ -7,7 +7,7 @@ import sys
 import time
 from functools import partial
 from types import FrameType
-from typing import Any, ClassVar
+from typing import Any
 
 from .. import hooks
 from ..call import Attempt, Sender, Turn, sending
@@ -115,19 +115,32 @@ def _begin(original: Function, client: Any, request: Any, kwargs: Kwargs, is_asy
     call = recognise(_server(request.url), request.url.path, getattr(request, "_content", None))  # an upload has none
     if call is None:
         return None
-    if (turn := Turn.begin(partial(_endpoint, call, request), call.body)) is None:
+    headers = dict(request.headers.items())  # as they are now, since the client's `auth` may add to them
+    if (turn := Turn.begin(partial(_endpoint, call, request.url, headers), call.body)) is None:
         return None
-    can_close = call.is_stream and responses.can_close(client, turn.endpoint, call.sent)
     options = {name: value for name, value in kwargs.items() if name != "request"}
     if call.is_stream:  # so that we see it as it comes, even where the caller reads it whole
         options["stream"] = True
         if client is not None:
             responses.watch_beneath_hooks(client, is_async)
-    send, is_whole = partial(original, **options), not options.get("stream")
-    return HttpxSender(turn, call.body, is_async, call.is_stream, can_close, call, request, send, client, is_whole)
+    can_repeat = not (options.get("stream") or call.limit_sets_thinking or "idempotency-key" in headers)
+    return HttpxSender(
+        call,
+        request,
+        partial(original, **options),
+        client,
+        can_repeat,
+        turn=turn,
+        body=call.body,
+        is_async=is_async,
+        is_stream=call.is_stream,
+        can_change=bool(call.sent) and not _is_signed(headers),
+        can_close=call.is_stream and responses.can_close(client, turn.endpoint, call.sent),
+        ends_at_stop_reason=True,  # LiteLLM does
+    )
 
 
-def _is_signed(headers: Any) -> bool:
+def _is_signed(headers: dict[str, str]) -> bool:
     """Gateways each have a header of their own for that, so any whose name suggests it counts."""
     scheme, _, credentials = headers.get("authorization", "").partition(" ")
     return _SIGNS.search(" ".join([*headers, scheme.lower() if credentials else ""])) is not None
@@ -144,20 +157,20 @@ def _charge(request: Any, place: Origin | None, at: int, is_async: bool, respons
     call = recognise(_server(request.url), request.url.path, request.content, is_claudes=True)
     if call is None:
         return
-    if (turn := Turn.begin(partial(_endpoint, call, request), call.body, origin=place, at=at)) is not None:
+    endpoint = partial(_endpoint, call, request.url, dict(request.headers.items()))
+    if (turn := Turn.begin(endpoint, call.body, origin=place, at=at)) is not None:
+        sender = HttpxSender(call, request, lambda _: response, turn=turn, body=call.body, can_change=False)
+        sender.is_async, sender.is_stream = is_async, call.is_stream
         with turn:
-            _LateSender(turn, call.body, is_async, call.is_stream, False, call, request, lambda _: response).charge(
-                response
-            )
+            sender.charge(response)
 
 
 def _server(url: Any) -> tuple[str, int]:
     return url.host, url.port or (80 if url.scheme == "http" else 443)
 
 
-def _endpoint(call: WireCall, request: Any) -> WireEndpoint:
-    endpoint = WireEndpoint(*platform_of(call, request.url.host, request.url.path), call=call)
-    headers = dict(request.headers.items())
+def _endpoint(call: WireCall, url: Any, headers: dict[str, str]) -> WireEndpoint:
+    endpoint = WireEndpoint(*platform_of(call, url.host, url.path), call=call)
     if key := next(filter(None, map(headers.get, _KEYS)), None):
         endpoint.sign_in(key)
     return endpoint
@@ -168,17 +181,11 @@ class HttpxSender(Sender):
     _request: Any
     _send: Function
     _client: Any = None
-    _is_whole: bool = False
-    """Whether the caller gets the response only once its body has been read."""
-    ends_at_stop_reason: ClassVar[bool] = True  # LiteLLM does
-
-    @property
-    def can_change(self) -> bool:
-        return bool(self._call.sent) and not _is_signed(self._request.headers)
+    _can_repeat: bool = False
 
     @property
     def can_repeat(self) -> bool:
-        return self._is_whole and not (self._call.limit_sets_thinking or "idempotency-key" in self._request.headers)
+        return self._can_repeat
 
     @property
     def timeout(self) -> float | None:
@@ -201,13 +208,3 @@ class HttpxSender(Sender):
 
     def watch_early(self, attempt: Attempt, response: Any) -> None:
         self.receive(attempt, response)
-
-
-class _LateSender(HttpxSender):
-    """For a request that has left already."""
-
-    ends_at_stop_reason: ClassVar[bool] = False
-
-    @property
-    def can_change(self) -> bool:
-        return False

@@ -73,7 +73,7 @@ class BodyWatch:
         return self.is_open and self.turn.generation == tracker.generation
 
     def skim(self, chunk: bytes) -> bool:
-        """A chunk has come. True if it may be passed on as it is, and otherwise it must be fed."""
+        """Notes when a chunk came. True if it may be passed on as it is, and otherwise it must be fed."""
         return False
 
     def feed(self, chunk: bytes) -> Iterable[bytes]:

@@ -142,7 +142,8 @@ def _reports_failure(text: str) -> bool:
     if opening.startswith("meta="):  # an MCP result that was passed to str()
         return "isError=True" in text[-_ENDING:] or "is_error=True" in text[-_ENDING:]
     edges = (text if len(text) < _OPENING + _ENDING else opening + text[-_ENDING:]).lower()
-    if ("exit" in edges or "code" in edges) and (statuses := _exit_statuses(opening.lower(), text[-_ENDING:].lower())):
+    may_have_status = "exit" in edges or "return" in edges or "code" in edges
+    if may_have_status and (statuses := _exit_statuses(opening.lower(), text[-_ENDING:].lower())):
         return not any(status in _SUCCESSES for status in statuses)  # the command may have printed another's
     return _REPORT.match(opening) is not None and _LISTING.search(opening) is None
 

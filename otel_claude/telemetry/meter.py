@@ -97,11 +97,11 @@ class Peak(Series):
 
 class Buckets(Series):
     def __init__(self, bounds: tuple[float, ...]) -> None:
-        self.seriess, self._counts, self._sum = bounds, [0] * (len(bounds) + 1), 0.0
+        self._bounds, self._counts, self._sum = bounds, [0] * (len(bounds) + 1), 0.0
         self._latest: dict[int, tuple[SpanContext, float, float]] = {}
 
     def add(self, value: float, span: Span | None = None) -> None:
-        bucket = bisect_left(self.seriess, value)
+        bucket = bisect_left(self._bounds, value)
         with _lock:
             self._counts[bucket] += 1
             self._sum += value

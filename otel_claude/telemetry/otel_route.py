@@ -24,6 +24,7 @@ class _Histogram(Series):
     def __init__(self, instrument: metrics.Histogram, attributes: dict[str, str]) -> None:
         self._record, self._attributes = instrument.record, attributes
 
+    @contained
     def add(self, value: float, span: trace.Span | None = None) -> None:
         self._record(value, self._attributes, None if span is None else trace.set_span_in_context(span))
 

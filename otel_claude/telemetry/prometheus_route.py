@@ -16,6 +16,7 @@ from prometheus_client.samples import Exemplar
 from prometheus_client.utils import floatToGoString
 
 from .. import forks
+from ..faults import contained
 from . import gauges
 from .meter import Labels, Meter, Series
 from .table import FASTEST_SPENDERS, LABEL_CAPS, METRICS, TENANT, Metric, prometheus_label
@@ -69,6 +70,7 @@ class _Child(Series):
     def __init__(self, record: Callable[[float], None]) -> None:
         self._record = record
 
+    @contained
     def add(self, value: float, span: Span | None = None) -> None:
         with forks.held_off:
             self._record(value)

@@ -1,6 +1,7 @@
 """What is particular to the hook on httpx: what it leaves alone, retries, signatures, and Chat Completions."""
 
 import asyncio
+import contextlib
 import gzip
 import json
 import threading
@@ -120,6 +121,39 @@ def test_a_signed_body_is_held_at_its_worst_and_never_changed(seen):
     with pytest.raises(LimitExceeded):
         client.post(path, json={"max_tokens": 70_000, "messages": user()}, headers=signed)
     assert [request.raw for request in fake.requests] == [content]
+
+
+def adding(header):
+    def auth(request):
+        request.headers[header] = "1"
+        return request
+
+    return auth
+
+
+def test_a_signature_that_auth_adds_later_gives_no_second_last_answer(seen):
+    fake = FakeClaude(lambda request: Call("search", {"n": request.turn}))
+    client, messages = fake.http_client(httpx), user()
+    with otel_claude.run(limits=Limits(turns=1, on_limit="wrap_up")), pytest.raises(LimitExceeded):
+        for _ in range(5):
+            request = params(messages=messages, tools=TOOLS)
+            content = client.post(f"{URL}/v1/messages", json=request, auth=adding("x-signature")).json()["content"]
+            if call_id := content[-1].get("id"):
+                results = [{"type": "tool_result", "tool_use_id": call_id, "content": "ok"}]
+                messages += [{"role": "assistant", "content": content}, *user(results)]
+    assert fake.request_count == 2
+
+
+def test_a_key_that_auth_adds_later_does_not_make_lost_calls_cheaper(seen):
+    def sent(auth):
+        fake = FakeClaude(Fail("timeout"))
+        with otel_claude.run(limits=Limits(usd=0.5)), pytest.raises(LimitExceeded):
+            for _ in range(100):
+                with contextlib.suppress(httpx.TimeoutException):
+                    fake.http_client(httpx).post(f"{URL}/v1/messages", json=params(max_tokens=8000), auth=auth)
+        return fake.request_count
+
+    assert sent(adding("idempotency-key")) == sent(None)
 
 
 def test_a_reply_that_reaches_its_share_is_asked_for_again_unseen(seen):

@@ -14,7 +14,7 @@ import pytest
 import otel_claude
 from otel_claude import LimitExceeded, Limits
 from otel_claude.testing import Call, Fail, FakeClaude, Reply
-from tests.support import MODEL, SDK_VERSION, params, user
+from tests.support import MODEL, SDK_VERSION, needs_sdk, params, user
 
 # Each path is written once, as a coroutine. These helpers bridge to a sync client.
 
@@ -301,3 +301,19 @@ def test_a_lowered_max_tokens_also_wins_over_extra_body(seen):
         fake.client().messages.create(**params(extra_body=extra))
     assert 1024 < json.loads(fake.requests[0].raw)["max_tokens"] < 3334
     assert extra == {"max_tokens": 20_000}
+
+
+@needs_sdk(2, 25)
+def test_a_call_that_middleware_rescues_has_not_failed(seen):
+    good = []
+
+    def last_good(request, call_next):
+        if (response := call_next(request)).status_code == 200:
+            good.append(response)
+        return good[-1]
+
+    client = FakeClaude(["Done.", Fail(529)]).client(middleware=[last_good])
+    assert [client.messages.create(**params()).content[0].text for _ in range(2)] == ["Done.", "Done."]
+    durations = seen.samples("gen_ai_client_inference_duration_seconds_count")
+    assert {sample.labels.get("error_type") for sample in durations} == {None}
+    assert seen.total("otel_claude_attempts_total", error_type="overloaded_error") == 1

@@ -163,6 +163,7 @@ FAILURES = {
         "An error occurred while running the tool.",
         'Traceback (most recent call last):\n  File "a.py", line 1\nKeyError: 1',
         "fatal: not a git repository",
+        "Command returned with status 1",
         "[Errno 2] No such file or directory: 'a'",
         "Error: 10.0.0.1 is down",
         "Error: 1.5 is out of range",

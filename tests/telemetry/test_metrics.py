@@ -92,3 +92,15 @@ def test_invented_tools_and_endless_tenants_fold_and_lose_no_count(seen):
     assert (seen.tool_calls(), seen.tool_calls(gen_ai_tool_name="search")) == (2001, 1)
     assert len(seen.samples("otel_claude_cost_usd_total")) == LABEL_CAPS[TENANT] + 2
     assert seen.cost() == pytest.approx(fake.usd)
+
+
+@pytest.mark.provokes_faults
+def test_a_histogram_that_fails_costs_no_other_metric(monkeypatch):
+    reader = InMemoryMetricReader()
+    monkeypatch.setattr("opentelemetry.sdk.metrics.Histogram.record", None)
+    otel_claude.instrument(meter_provider=MeterProvider([reader]))
+    agent(FakeClaude([Call("search"), "Done."]).client())
+    [scope] = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    totals = {metric.name: metric.data.data_points[0] for metric in scope.metrics}
+    assert "gen_ai.execute_tool.duration" not in totals
+    assert totals["otel_claude.tool.result.bytes"].value == len("ok")

@@ -135,6 +135,8 @@ class SdkTurn(Turn, eq=False):
 
     def returned(self, result: Any) -> Any:
         if self.has_middleware:
+            if self.last_error is not None:
+                self.recovered()
             self._await_spliced(getattr(result, "http_response", None) or getattr(result, "response", None))
         return result
 
@@ -231,12 +233,11 @@ def _begin(client: Any, options: Any) -> SdkTurn | None:
 
 
 def _sender(turn: SdkTurn, original: partial[Any], client: Any, options: Any, is_async: bool) -> Sender:
-    body = _body_of(options)
-    if not original.keywords.get("stream"):
-        return SdkSender(turn, body, is_async, False, False, original, client, options)
-    responses.watch_beneath_hooks(client._client, is_async)
-    can_close = responses.can_close(client._client, turn.endpoint, body)
-    return SdkSender(turn, body, is_async, True, can_close, original, client, options)
+    sender = SdkSender(turn, original, client, options, body=_body_of(options), is_async=is_async)
+    if original.keywords.get("stream"):
+        responses.watch_beneath_hooks(client._client, is_async)
+        sender.is_stream, sender.can_close = True, responses.can_close(client._client, turn.endpoint, sender.body)
+    return sender
 
 
 def _is_messages(options: Any) -> bool:
