@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+from types import FrameType
 
 from .encoding import as_dict
 from .messages import error_type as event_error_type
@@ -50,13 +51,19 @@ def error_type(error: BaseException) -> str | None:
 
 
 def may_be_billed(error: BaseException) -> bool:
-    """Whether the API may have done the work, though no response came."""
+    """Whether the API may have done the work, though the client raised this."""
     if not isinstance(error, Exception):  # cancelled or interrupted, and its traceback shows where
         return _BEFORE_LEAVING.isdisjoint(frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
     kinds = _kinds(error)
+    cause = error.__cause__ if "APIConnectionError" in kinds else error
+    if cause is not None and (sending := _frame_around_hook(cause)) is not None:
+        response = next((value for value in sending.f_locals.values() if hasattr(value, "status_code")), None)
+        if response is None:
+            return False
+        media = response.headers.get("content-type", "")
+        return bool(response.is_success) or is_gateways_timeout(response.status_code, None, media)
     if not kinds & _LOST_CONNECTIONS:
         return False
-    cause = error.__cause__ if "APIConnectionError" in kinds else error
     underneath = cause.__cause__ if cause else None
     return type(cause).__name__ not in _NEVER_LEFT or type(underneath).__name__ in _LEFT_AFTER_ALL
 
@@ -65,6 +72,14 @@ def is_gateways_timeout(status: int, body: bytes | None, media: str) -> bool:
     """A gateway that gives up leaves the model writing. The API's own 504 is an error in its own form, and is free."""
     is_the_apis = "json" in media if body is None else b"timeout_error" in body or b"api_error" in body
     return status in (504, 524) and not is_the_apis
+
+
+def _frame_around_hook(error: BaseException) -> FrameType | None:
+    """If one of an httpx client's event hooks raised it: the frame that called that, which has any response."""
+    frames = {frame.f_code.co_name: frame for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__)))}
+    if "_send_single_request" in frames or "TransportError" in _kinds(error):
+        return None
+    return frames.get("_send_handling_redirects")
 
 
 def _kinds(error: BaseException) -> set[str]:

@@ -114,3 +114,29 @@ def test_a_gateway_that_gives_up_is_charged_like_a_timeout_and_the_apis_own_erro
         spent.append(otel_claude.balance("day").spent)
     assert spent == [0, pytest.approx(seen.cost(basis="estimated"))]
     assert spent[1] > 25_000 * 3e-6
+
+
+def refuse(_):
+    raise ValueError("The hook says no.")
+
+
+@pytest.mark.parametrize("by_sdk", [True, False])
+@pytest.mark.parametrize(
+    ("event", "hook", "step", "is_billed"),
+    [
+        ("request", refuse, Reply(), False),
+        ("response", refuse, Fail(529), False),
+        ("response", http.Response.raise_for_status, Fail(429), False),
+        ("response", refuse, Reply(), True),
+    ],
+)
+def test_a_call_whose_hook_raises_is_charged_only_if_it_was_billed(seen, by_sdk, event, hook, step, is_billed):
+    fake = FakeClaude(step)
+    client = fake.http_client()
+    client.event_hooks[event].append(hook)
+    with otel_claude.run() as run, pytest.raises((anthropic.APIConnectionError, ValueError, http.HTTPStatusError)):
+        if by_sdk:
+            fake.client(http_client=client, max_retries=0).messages.create(**params())
+        else:
+            client.post("http://fake.invalid/v1/messages", json=params())
+    assert (fake.usd > 0, run.usd > 0, run.usd >= fake.usd) == (is_billed, is_billed, True)
