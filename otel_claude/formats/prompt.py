@@ -254,6 +254,7 @@ def read_transcript(messages: list[Any], earlier: Transcript, deferred: Mapping[
     if earlier.digests and deferred == earlier.deferred:
         changed = compress(count(), map(ne, digests, earlier.digests))
         unchanged = next(changed, min(len(digests), len(earlier.digests)))
+        digests = earlier.digests[:unchanged] + digests[unchanged:]  # the same numbers, kept only once
         if kept := earlier.start_of(unchanged):
             first = unchanged
     writer = _Writer(earlier, kept, deferred)
