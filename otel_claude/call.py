@@ -3,20 +3,20 @@
     turn = Turn.begin(endpoint_of, body)    finds the call's conversation and its run
     with turn:                              the client's whole call, with its retries
         Sender(turn, body, ...).send()      once for each HTTP request, which is an attempt:
-            attempt.prepare(body)           reads the request and checks the limits; far from its caps, takes its hold
-            attempt.admit()                 otherwise plans a hold and takes it, or says how long to wait
+            attempt.prepare(body)           reads the request and checks the limits; most calls take their hold here
+            attempt.admit()                 the others plan a hold and take it, or say how long to wait
             attempt.leave()                 makes the request fit the hold, and counts it as sent
             sender.transmit()               really sends it
             sender.receive(attempt, ...)    reads the response, and calls:
                 attempt.settle(reply)       swaps the hold for the cost, and opens what the reply asks for
 
-`transmit` and `receive` are in each client's subclass, such as `HttpxSender` in `clients/httpx.py`. A stream is settled
-by its watch (`engine/streams.py`) when its body ends, however that comes about. Where no reply comes, `Attempt.fail`
-charges an estimate if the API may have done the work, and otherwise gives the hold back.
+`transmit` and `receive` are in each client's subclass, such as `SdkSender` in `clients/anthropic/calls.py`. A stream is
+settled by its watch (`engine/streams.py`) when its body ends, however that comes about. Where no reply comes,
+`Attempt.fail` charges an estimate if the API may have done the work, and otherwise gives the hold back.
 
-A hold is planned near a cap, for a stream that can be closed, and with a ledger. Then the attempt's `Need` is what it
-asks of the caps, its `Admission` does the asking and waiting, and its `Plan` is what it gets (`ledger/holds.py`).
-`Amounts` are pairs of nano-dollars and tokens, and a time `_at` is in nanoseconds.
+A hold is planned near a cap, while other calls wait, for a stream that can be closed, and with a ledger. Then the
+attempt's `Need` is what it asks of the caps, its `Admission` does the asking and waiting, and its `Plan` is what it
+gets (`ledger/holds.py`). `Amounts` are pairs of nano-dollars and tokens, and a time `_at` is in nanoseconds.
 
 It fails closed. A request that we cannot read is held by its size, and a reply that we cannot read or price is charged
 its hold. Any other fault before the request leaves refuses the call if a cap applies, and otherwise lets it go.
@@ -325,7 +325,7 @@ class Sender(Struct, eq=False, kw_only=True):
                 await finished(attempt.written)
         return response if attempt.dropped is None else await self.async_send(attempt.dropped)
 
-    def charge(self, response: Any) -> None:
+    def charge_late(self, response: Any) -> None:
         """In place of `send`, for a request that left without us, and can only be charged."""
         attempt = Attempt(self, self.turn)
         attempt.prepare(self.body, has_left=True)
@@ -402,7 +402,7 @@ class Attempt(Struct, eq=False):
     # Before the request leaves
 
     def prepare(self, body: Json, has_left: bool = False) -> None:
-        """Raises `LimitExceeded` if a limit other than money refuses the turn, unless it is too late for that."""
+        """It may take the hold. Raises `LimitExceeded` if a limit other than money refuses it in time."""
         turn = self.turn
         if background.deferred:
             background.catch_up()
@@ -420,7 +420,7 @@ class Attempt(Struct, eq=False):
         try:
             if not turn.attempts and not has_left:
                 stops.check_limits(turn, request)
-            self._plan(has_left)
+            self._ask_for_hold(has_left)
         except LimitExceeded:
             raise
         except Exception as error:
@@ -447,8 +447,8 @@ class Attempt(Struct, eq=False):
         except Exception as error:
             self._fail_closed("Following an earlier loop", error)
 
-    def _plan(self, has_left: bool) -> None:
-        """Takes a hold or sets up its admission, if a cap or the ledger applies. `watched` caps only warn."""
+    def _ask_for_hold(self, has_left: bool) -> None:
+        """If a cap or the ledger applies: takes it now, or sets up an admission. `watched` caps only warn."""
         turn, request, prompt = self.turn, self.request, self.prompt
         setup, limits = turn.setup, turn.limits
         if limits.reply_tokens is not None and limits.on_limit != WARN and self.sender.can_change:

@@ -340,7 +340,7 @@ def _charge(model: str, counts: Counter[str]) -> None:
     body, provider = {"model": model, "max_tokens": 0, "messages": []}, BEDROCK if "anthropic." in model else ANTHROPIC
     if (turn := Turn.begin(partial(Endpoint, provider), body)) is not None:
         with turn:
-            _Totals(turn=turn, body=body, can_change=False).charge({"model": model, "content": [], "usage": usage})
+            _Totals(turn=turn, body=body, can_change=False).charge_late({"model": model, "content": [], "usage": usage})
 
 
 def _here() -> Context:

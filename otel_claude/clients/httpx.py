@@ -162,7 +162,7 @@ def _charge(request: Any, place: Origin | None, at: int, is_async: bool, respons
         sender = HttpxSender(call, request, lambda _: response, turn=turn, body=call.body, can_change=False)
         sender.is_async, sender.is_stream = is_async, call.is_stream
         with turn:
-            sender.charge(response)
+            sender.charge_late(response)
 
 
 def _server(url: Any) -> tuple[str, int]:
