@@ -66,19 +66,12 @@ def encode_sorted(value: object) -> bytes:
         return ascii(value).encode()
 
 
-def encode_each(values: Sequence[object]) -> list[bytes]:
-    try:
-        return list(map(_compact.encode, values))
-    except _UNENCODABLE:
-        return list(map(encode, values))
-
-
 def digests_of(values: Sequence[object]) -> tuple[int, ...]:
     """By MessagePack, which copies a text where JSON must search it for what to escape."""
     try:
         return tuple(map(hash, map(_packed.encode, values)))
     except _UNENCODABLE:
-        return tuple(map(hash, encode_each(values)))
+        return tuple(map(hash, map(encode, values)))
 
 
 def loads(data: bytes | bytearray | str) -> Any:

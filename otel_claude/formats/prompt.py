@@ -10,7 +10,6 @@
 
 from __future__ import annotations
 
-import re
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress, count
@@ -22,7 +21,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from .. import forks
-from .encoding import Json, as_count, as_dict, as_list, as_text, digests_of, encode, encode_each, encode_sorted, field
+from .encoding import Json, as_count, as_dict, as_list, as_text, digests_of, encode, encode_sorted, field
 from .messages import SERVER_CALLS, Request, read_tool_use
 from .pdf import count_pages
 
@@ -175,7 +174,6 @@ _SOURCES = {"user": USER, "assistant": ASSISTANT, "system": SYSTEM}
 _CALLS = ("tool_use", *SERVER_CALLS)
 _FLAT = ("text", "tool_use", "tool_result", "thinking")
 """The usual blocks. Unless their content is a list, they hold no others."""
-_HOLDS_MORE = re.compile(rb'"type":"(?:image|document|tool_reference)"')  # quotes in strings are escaped: keys only
 _LONGEST_NAME = 128
 _MARKED_LENGTH = 200
 
@@ -267,7 +265,7 @@ def read_transcript(messages: list[Any], earlier: Transcript, deferred: Mapping[
         blocks, history = as_blocks(content), writer.prefix
         speaker = _SOURCES.get(role, OTHER) if isinstance(role, str) else OTHER
         text = ""
-        for block, encoded in zip(blocks, encode_each(blocks), strict=True):
+        for block in blocks:
             source = speaker
             kind = block.get("type") if type(block) is dict else None
             if kind == "text":
@@ -281,9 +279,9 @@ def read_transcript(messages: list[Any], earlier: Transcript, deferred: Mapping[
             elif kind == "compaction" and block.get("content"):
                 writer = _Writer(NO_TRANSCRIPT, 0, deferred)
             if kind in _FLAT and "cache_control" not in block and type(block.get("content", "")) is str:
-                writer.add_flat(source, position, block, encoded, _ROLE_BYTES)
+                writer.add_flat(source, position, block, _ROLE_BYTES)
             else:
-                writer.add(source, position, block, encoded, _ROLE_BYTES)
+                writer.add(source, position, block, _ROLE_BYTES)
         if speaker is ASSISTANT:
             replies.append(position)
             marks.append((history, mark(text)))
@@ -348,23 +346,21 @@ class _Writer:
         if earlier.breakpoints:
             self._breakpoints = tuple(point for point in earlier.breakpoints if point.at < kept)
 
-    def add(self, source: str, position: int, content: Any, encoded: bytes, extra: int = 0) -> None:
+    def add(self, source: str, position: int, content: Any, extra: int = 0) -> None:
         """`extra` is added to the size that the content shows."""
-        if b"cache_control" in encoded:
-            content, ttl = _unmarked(content)
-            encoded = encode(content)
-            if ttl:
-                self._breakpoints += (Breakpoint(len(self._kept) + len(self._new), ttl),)
+        content, ttl = _unmarked(content)
+        if ttl:
+            self._breakpoints += (Breakpoint(len(self._kept) + len(self._new), ttl),)
         margin = 0
-        if _HOLDS_MORE.search(encoded):
-            for more_size, more_margin in _corrections(content, self._deferred):
-                extra, margin = extra + more_size, margin + more_margin
+        for more_size, more_margin in _corrections(content, self._deferred):
+            extra, margin = extra + more_size, margin + more_margin
         self._margin += margin
-        self.add_flat(source, position, as_dict(content), encoded, extra, margin)
+        self.add_flat(source, position, content, extra, margin)
 
-    def add_flat(self, source: str, position: int, content: Json, encoded: bytes, extra: int, margin: int = 0) -> None:
+    def add_flat(self, source: str, position: int, content: Any, extra: int, margin: int = 0) -> None:
         """The same for a block that is known to have no cache marker and no media."""
-        is_text = len(content) == 2 and type(content.get("text")) is str
+        encoded = encode(content)
+        is_text = isinstance(content, dict) and len(content) == 2 and type(content.get("text")) is str
         digest = hash((source, content["text"] if is_text else encoded))  # text is the same in either order of keys
         self.prefix, size = hash((self.prefix, digest)), len(encoded) + extra
         self._new.append(Block(source, position, digest, self.prefix, size, margin))
@@ -410,7 +406,7 @@ def _corrections(value: object, deferred: Mapping[str, int]) -> Iterator[tuple[i
             yield _media(source, _PDF_PAGE, _pages(_base64(source)))
         elif kind == "tool_reference":
             yield deferred.get(as_text(value.get("tool_name") or value.get("name")), 0), 0
-        else:
+        elif kind != "text":
             inner = [value.get("content"), source.get("content"), value.get("tool_references"), value.get("tool")]
             yield from _corrections([*inner, value.get("tool_changes")], deferred)
 
@@ -491,7 +487,7 @@ def _read_head(fingerprint: int, values: tuple[Any, ...]) -> Head:
     system = as_blocks(body["system"])
     writer = _Writer(toolset.outline, len(toolset.outline.blocks), {})
     for position, block in enumerate(system):
-        writer.add(SYSTEM, position, block, encode(block))
+        writer.add(SYSTEM, position, block)
     outline = writer.outline()
     settings = {name: encode(body[name]) for name in _SETTINGS if body[name]}
     size = outline.size + sum(map(len, settings.values()))  # a schema for the output is put in the prompt
@@ -518,7 +514,7 @@ def _read_toolset(given: object) -> Toolset:
         if tool.get("defer_loading"):
             deferred[name] = len(encode(tool)) + unseen
         else:
-            writer.add(TOOL_DEFINITIONS, position, tool, encode(tool), unseen)
+            writer.add(TOOL_DEFINITIONS, position, tool, unseen)
         if kind == "custom" and not as_text(tool.get("description")).strip():
             undescribed.append(name)
         if kind in ("web_search", "web_fetch"):
