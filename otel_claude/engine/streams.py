@@ -138,8 +138,9 @@ class ReplyWatch(BodyWatch):
         self._may_be_thought = 0.0
         """The unseen seconds from before the thinking ended. Those that no text accounts for were spent on it."""
 
-        # The reader alone writes the first three, so that a plain delta needs no lock.
-        self.last_chunk_at = self._began_at = self._counted_at = self._review_at = monotonic()
+        # The reader alone writes `last_chunk_at`, `_asked_at` and `_waited`, so that a plain delta needs no lock.
+        self.last_chunk_at = self._began_at = self._counted_at = monotonic()
+        self._review_at = self._began_at + _REVIEW_SECONDS
         self._asked_at: float | None = None
         """Set while the reader waits for bytes."""
         self._waited = self._waited_when_counted = 0.0
@@ -282,11 +283,12 @@ class ReplyWatch(BodyWatch):
     def _correct_input(self) -> None:
         """The API has counted the input, and named its rates."""
         self._start, self._until_review = self._reader.reply(), -1
-        if self._quote is not None and not (self._start.complete or self.attempt.request.fallbacks):
-            bare, more = (self.attempt.price(self._start, Output(tokens)) for tokens in (0, _LEAD))
-            if more.output > bare.output:
-                each = (more.nano - bare.nano) / (more.output - bare.output)
-                self._quote = Quote((bare.nano, bare.input), (each, 1), self._quote.allowance)
+        if self._quote is None or self._start.complete or self.attempt.request.fallbacks:
+            return
+        bare = self.attempt.price(self._start, Output(0))
+        each = bare.lines[-1].rates.output
+        if each or not bare.nano:  # else it could not be priced, and that bill is its hold
+            self._quote = Quote((bare.nano, bare.input), (each, 1), self._quote.allowance)
 
     def _count(self) -> None:
         """Bring the progress up to now. Silence counts only while the model thinks, or the reader is away."""
