@@ -218,7 +218,7 @@ class Turn(Struct, eq=False):
     def _report(self, ended_at: int) -> None:
         run, totals, ends_its_run = self.run, None, False
         if self.standing is not None:
-            totals = run.totals(with_parents=True)
+            totals = run.totals(for_record=True)
             is_last = self.asks is None and self.error is None and run.in_flight == 1 and not run.open_rounds
             ends_its_run = is_last and not run.is_block and run.phase is not Phase.OPEN
         report = TurnReport(

@@ -255,7 +255,6 @@ class RunReport(Struct, frozen=True):
     """A run's totals, with its children's. A late call opens a run again, so it can end more than once."""
 
     run: ObservedRun
-    id: str
     turns: int
     tool_calls: int
     spent: Amounts
@@ -264,8 +263,9 @@ class RunReport(Struct, frozen=True):
     active_at: int
     endings: int
     has_tools: bool
+    id: str
     parent: RunReport | None
-    """Only if a record is kept."""
+    """These two are given only if a record is kept."""
 
 
 class StopReport(Struct, frozen=True):

@@ -122,12 +122,11 @@ class RunState(Struct, eq=False):
             self.observed.names = Names(self.name, self.tenant, self.session, self.labels)
         return self
 
-    def totals(self, with_parents: bool = False) -> RunReport:
+    def totals(self, for_record: bool = False) -> RunReport:
         report = None
-        for run in reversed(self.lineage) if with_parents else [self]:
+        for run in reversed(self.lineage) if for_record else [self]:
             report = RunReport(
                 run=run.observed,
-                id=run.id,
                 turns=run.turns,
                 tool_calls=run.tool_calls,
                 spent=run.spent,
@@ -136,6 +135,7 @@ class RunState(Struct, eq=False):
                 active_at=run.active_at,
                 endings=run.endings,
                 has_tools=run.has_tools,
+                id=run.id if for_record else "",
                 parent=report,
             )
         assert report is not None
