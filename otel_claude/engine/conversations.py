@@ -11,6 +11,7 @@ A turn calls `join`, `measure`, `take_over` if it answers no round, `follow` for
 
 from __future__ import annotations
 
+import struct
 import time
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable, Sequence
@@ -74,6 +75,31 @@ class Recent(OrderedDict[K, V]):
         self.move_to_end(key)
         if len(self) > self._most:
             self.popitem(last=False)
+
+
+class Forgotten:
+    """What loops had spent when their rounds were forgotten unanswered, by a digest.
+
+    Every structured output ends up here, so the entries are packed. They are spread over buckets that each keep their
+    latest, which leaves room for the last 500,000 in a seventh of what a dict would take.
+    """
+
+    _ENTRY = struct.Struct("qdd")
+    _BUCKETS, _BUCKET_BYTES = 8191, 100 * _ENTRY.size
+
+    def __init__(self) -> None:
+        self._buckets: dict[int, bytes] = {}
+
+    def put(self, key: int, used: Amounts) -> None:
+        at = key % self._BUCKETS
+        entries = self._ENTRY.pack(key, *used) + self._buckets.get(at, b"")
+        self._buckets[at] = entries[: self._BUCKET_BYTES]
+
+    def get(self, key: int) -> Amounts | None:
+        for known, nano, tokens in self._ENTRY.iter_unpack(self._buckets.get(key % self._BUCKETS, b"")):
+            if known == key:
+                return int(nano), int(tokens)
+        return None
 
 
 class Ending(Struct, eq=False):
@@ -217,8 +243,8 @@ class Index:
         self.outside = Links()
         self.points: Recent[int, Point] = Recent(100_000)
         """By the reply and the history before it."""
-        self.forgotten: Recent[int, Amounts] = Recent(500_000)
-        """What each loop had spent when it was forgotten with a round unanswered, by its opening and call ID."""
+        self.forgotten = Forgotten()
+        """By the loop's opening and a call's ID."""
         self.refused: LRUCache[Hashable, tuple[Stop, Reply | None]] = LRUCache(256)
         """The requests that ran into a cap, or began a loop that did, by their task or thread."""
         self.threads: Recent[str, Counted] = Recent(12_000)

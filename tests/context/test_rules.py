@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 import logging
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -258,6 +259,23 @@ def test_a_loop_that_was_forgotten_keeps_what_it_had_spent(seen, monkeypatch):
     for messages in loops:
         with pytest.raises(LimitExceeded):
             client.messages.create(**params(messages=messages, tools=TOOLS, max_tokens=500))
+
+
+@pytest.mark.slow
+def test_half_a_million_forgotten_loops_are_all_kept_in_little_memory():
+    keys = [hash((7, number)) for number in range(1_200_000)]
+    tracemalloc.start()
+    try:
+        forgotten = conversations.Forgotten()
+        for number, key in enumerate(keys):
+            forgotten.put(key, (number * 10**9 + 1, number))
+        size, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert size < 22_000_000
+    oldest = range(700_000, 750_000)
+    assert all(forgotten.get(keys[number]) == (number * 10**9 + 1, number) for number in oldest)
+    assert forgotten.get(keys[0]) is None
 
 
 def test_many_different_findings_silence_no_later_warning(seen, caplog, monkeypatch):
