@@ -9,7 +9,7 @@ from tests.docs.manual import blocks, run_python_of
 from tests.frameworks.table import require
 from tests.support import ROOT, start_program
 
-RELEASES = {"0.1": "ca66194", "0.2": "9c6f391"}
+RELEASES = {"0.1": "ca66194", "0.2": "9c6f391", "0.3": "46ab975"}
 UPGRADE_STEPS = {
     # The Agent SDK's requests are now held for their thinking budget, which on Haiku 4.5 does not fit in ten cents.
     ("0.2", "examples/agent_sdk.py"): ("    tools=[],\n", '    tools=[],\n    thinking={"type": "disabled"},\n'),
