@@ -181,7 +181,7 @@ class Links:
         run = oldest.loop.run
         for key in oldest.keys:
             if not oldest.answered and not run.is_block:
-                index.forgotten.put(hash((oldest.opening, key)), run.used)
+                index.forgotten.put(_forgotten_key(key, oldest.opening), run.used)
             by_opening = self._rounds.get(key, {})
             if oldest in (alike := by_opening.get(oldest.opening, [])):
                 alike.remove(oldest)
@@ -244,7 +244,6 @@ class Index:
         self.points: Recent[int, Point] = Recent(100_000)
         """By the reply and the history before it."""
         self.forgotten = Forgotten()
-        """By the loop's opening and a call's ID."""
         self.refused: LRUCache[Hashable, tuple[Stop, Reply | None]] = LRUCache(256)
         """The requests that ran into a cap, or began a loop that did, by their task or thread."""
         self.threads: Recent[str, Counted] = Recent(12_000)
@@ -342,8 +341,13 @@ def _keep_cap(run: RunState, tail: Tail, passed: Round | None) -> None:
         if passed.shown is None:
             _carry(run, passed.loop.run.used[USD])
     for call_id in tail.result_ids:
-        if (used := index.forgotten.get(hash((tail.opening, call_id)))) is not None:
+        if (used := index.forgotten.get(_forgotten_key(call_id, tail.opening))) is not None:
             _carry(run, *used)
+
+
+def _forgotten_key(call_id: str, opening: int) -> int:
+    """A random ID needs no opening beside it, which a summary may have replaced."""
+    return hash(call_id if len(call_id) >= _UNIQUE_LENGTH else (opening, call_id))
 
 
 def _may_take(round: Round, origin: Origin) -> bool:

@@ -248,7 +248,8 @@ def test_an_amount_function_sees_its_callers_context_from_an_async_client(seen, 
         asyncio.run(main())
 
 
-def test_a_loop_that_was_forgotten_keeps_what_it_had_spent(seen, monkeypatch):
+@pytest.mark.parametrize("is_summarised", [False, True])
+def test_a_loop_that_was_forgotten_keeps_what_it_had_spent(seen, monkeypatch, is_summarised):
     monkeypatch.setattr(tracker, "MOST_OPEN", 3)
     monkeypatch.setattr(conversations, "MOST_ANSWERED", 3)
     seen.instrument(limits=Limits(usd=0.015))
@@ -257,6 +258,8 @@ def test_a_loop_that_was_forgotten_keeps_what_it_had_spent(seen, monkeypatch):
         loops.append(messages := user(f"Job {number}"))
         answer(messages, client.messages.create(**params(messages=messages, tools=TOOLS, max_tokens=500)))
     for messages in loops:
+        if is_summarised:
+            messages[:1] = user("So far, we have begun to search.")
         with pytest.raises(LimitExceeded):
             client.messages.create(**params(messages=messages, tools=TOOLS, max_tokens=500))
 
