@@ -30,6 +30,7 @@ _NEVER_LEFT = {
 _LEFT_AFTER_ALL = {"ServerDisconnectedError", "SocketTimeoutError", "ClientOSError"}
 # Where a cancelled call can be before its request has left: in the pool's queue, connecting, or being signed.
 _BEFORE_LEAVING = {"wait_for_connection", "_connect", "connect", "_prepare_options", "_prepare_request"}
+_RUN_HOOKS = {"_send_handling_redirects", "_do_get_response"}  # of httpx and botocore
 
 
 def status_type(status: int) -> str:
@@ -52,16 +53,17 @@ def error_type(error: BaseException) -> str | None:
 
 def may_be_billed(error: BaseException) -> bool:
     """Whether the API may have done the work, though the client raised this."""
-    if not isinstance(error, Exception):  # cancelled or interrupted, and its traceback shows where
-        return _BEFORE_LEAVING.isdisjoint(frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
     kinds = _kinds(error)
     cause = error.__cause__ if "APIConnectionError" in kinds else error
-    if cause is not None and (sending := _frame_around_hook(cause)) is not None:
-        response = next((value for value in sending.f_locals.values() if hasattr(value, "status_code")), None)
-        if response is None:
+    # A client's event hook can raise anything, even a connection error of its own, so where counts before what.
+    if frames := _sending_frames(error) or _sending_frames(cause):
+        if _has_billed_response(frames[0]):
+            return True
+        names = [frame.f_code.co_name for frame in frames]
+        if names[0] == "_send_handling_redirects" and "_send_single_request" not in names:
             return False
-        media = response.headers.get("content-type", "")
-        return bool(response.is_success) or is_gateways_timeout(response.status_code, None, media)
+    if not isinstance(error, Exception):  # cancelled or interrupted
+        return _BEFORE_LEAVING.isdisjoint(frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
     if not kinds & _LOST_CONNECTIONS:
         return False
     underneath = cause.__cause__ if cause else None
@@ -74,12 +76,24 @@ def is_gateways_timeout(status: int, body: bytes | None, media: str) -> bool:
     return status in (504, 524) and not is_the_apis
 
 
-def _frame_around_hook(error: BaseException) -> FrameType | None:
-    """If one of an httpx client's event hooks raised it: the frame that called that, which has any response."""
-    frames = {frame.f_code.co_name: frame for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__)))}
-    if "_send_single_request" in frames or "TransportError" in _kinds(error):
-        return None
-    return frames.get("_send_handling_redirects")
+def _sending_frames(error: BaseException | None) -> list[FrameType]:
+    """Its traceback from the frame that runs the client's event hooks, down to any request that a hook makes."""
+    frames: list[FrameType] = []
+    for frame, _ in traceback.walk_tb(error.__traceback__ if error is not None else None):
+        runs_hooks = frame.f_code.co_name in _RUN_HOOKS
+        if runs_hooks and frames:
+            break
+        if runs_hooks or frames:
+            frames.append(frame)
+    return frames
+
+
+def _has_billed_response(frame: FrameType) -> bool:
+    response = next((value for value in frame.f_locals.values() if hasattr(value, "status_code")), None)
+    if response is None:
+        return False
+    status: int = response.status_code
+    return status < 300 or is_gateways_timeout(status, None, response.headers.get("content-type", ""))
 
 
 def _kinds(error: BaseException) -> set[str]:

@@ -64,6 +64,22 @@ def test_its_retries_are_one_turn_in_which_a_lost_reply_is_charged(seen):
     assert run.usd > 0.0045 * 1.1 and "error.type" not in seen.chats[0].attributes
 
 
+@pytest.mark.parametrize(
+    ("event", "step", "is_billed"),
+    [("before-send", Reply(), False), ("before-parse", Fail(429), False), ("before-parse", Reply(), True)],
+)
+def test_a_call_whose_hook_raises_is_charged_only_if_it_was_billed(seen, event, step, is_billed):
+    def refuse(**_):
+        raise ValueError("The hook says no.")
+
+    fake = FakeClaude(step)
+    with fake.serve() as url, otel_claude.run() as run, pytest.raises(ValueError, match="says no"):
+        client = bedrock(url)
+        client.meta.events.register(event, refuse)
+        client.converse(**HELLO)
+    assert (fake.usd > 0, run.usd > 0, run.usd >= fake.usd) == (is_billed, is_billed, True)
+
+
 def test_a_throttled_call_and_one_that_never_left_are_free(seen):
     once = {"retries": {"total_max_attempts": 1}}
     with (

@@ -120,23 +120,71 @@ def refuse(_):
     raise ValueError("The hook says no.")
 
 
+def interrupt(_):
+    raise KeyboardInterrupt
+
+
+def calling_out(error, by_sdk=False):
+    """A hook that makes a request of its own, which fails."""
+
+    def fail(_):
+        raise error("The other service is down.")
+
+    def hook(_):
+        other = http.Client(transport=http.MockTransport(fail))
+        if by_sdk:
+            anthropic.Anthropic(api_key="k", http_client=other, max_retries=0).models.list()
+        else:
+            other.post("http://audit.invalid/")
+
+    return hook
+
+
 @pytest.mark.parametrize("by_sdk", [True, False])
 @pytest.mark.parametrize(
     ("event", "hook", "step", "is_billed"),
     [
         ("request", refuse, Reply(), False),
+        ("request", interrupt, Reply(), False),
+        ("request", calling_out(http.ReadTimeout), Reply(), False),
+        ("request", calling_out(http.ReadTimeout, by_sdk=True), Reply(), False),
         ("response", refuse, Fail(529), False),
+        ("response", calling_out(http.ReadTimeout), Fail(529), False),
         ("response", http.Response.raise_for_status, Fail(429), False),
         ("response", refuse, Reply(), True),
+        ("response", interrupt, Reply(), True),
+        ("response", calling_out(http.ConnectError), Reply(), True),
+        ("response", calling_out(http.PoolTimeout), Reply(), True),
+        ("response", calling_out(http.ConnectError, by_sdk=True), Reply(), True),
     ],
 )
 def test_a_call_whose_hook_raises_is_charged_only_if_it_was_billed(seen, by_sdk, event, hook, step, is_billed):
     fake = FakeClaude(step)
     client = fake.http_client()
     client.event_hooks[event].append(hook)
-    with otel_claude.run() as run, pytest.raises((anthropic.APIConnectionError, ValueError, http.HTTPStatusError)):
+    errors = anthropic.APIConnectionError, ValueError, http.HTTPError, KeyboardInterrupt
+    with otel_claude.run() as run, pytest.raises(errors):
         if by_sdk:
             fake.client(http_client=client, max_retries=0).messages.create(**params())
         else:
             client.post("http://fake.invalid/v1/messages", json=params())
+    assert (fake.usd > 0, run.usd > 0, run.usd >= fake.usd) == (is_billed, is_billed, True)
+
+
+@pytest.mark.parametrize(("event", "is_billed"), [("request", False), ("response", True)])
+def test_a_call_that_is_cancelled_in_a_hook_is_charged_only_if_it_was_billed(seen, event, is_billed):
+    fake, reached = FakeClaude(), []
+
+    async def throttle(message):
+        reached.append(message)
+        await asyncio.Event().wait()
+
+    async def connect(message):  # to another service, under the name that httpcore uses for that
+        await throttle(message)
+
+    client = fake.async_http_client()
+    client.event_hooks[event].append(connect if is_billed else throttle)
+    with otel_claude.run() as run:
+        call = fake.async_client(http_client=client).messages.create(**params())
+        asyncio.run(cancel_when(lambda: reached, [call]))
     assert (fake.usd > 0, run.usd > 0, run.usd >= fake.usd) == (is_billed, is_billed, True)
