@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from ..call import Turn
 
 MOST_ANSWERED = 4000
-_UNIQUE_LENGTH = 20  # an ID this long is random
+_SHORTEST_RANDOM_ID = 20
 _API_PREFIX = "toolu_01"
 _MOST_ALIKE, _MOST_COMPARED = 8, 32
 _LONG_MESSAGES = 16
@@ -345,9 +345,13 @@ def _keep_cap(run: RunState, tail: Tail, passed: Round | None) -> None:
             _carry(run, *used)
 
 
+def _is_random(call_id: str) -> bool:
+    return len(call_id) >= _SHORTEST_RANDOM_ID
+
+
 def _forgotten_key(call_id: str, opening: int) -> int:
     """A random ID needs no opening beside it, which a summary may have replaced."""
-    return hash(call_id if len(call_id) >= _UNIQUE_LENGTH else (opening, call_id))
+    return hash(call_id if _is_random(call_id) else (opening, call_id))
 
 
 def _may_take(round: Round, origin: Origin) -> bool:
@@ -361,7 +365,7 @@ def _may_take(round: Round, origin: Origin) -> bool:
 def _is_made_up(call_id: str, real_id: str) -> bool:
     """By its form, which is all that tells a call that the user wrote from one that another process was asked for."""
     lacks_prefix = real_id.startswith(_API_PREFIX) and not call_id.startswith(_API_PREFIX)
-    return len(real_id) >= _UNIQUE_LENGTH and (lacks_prefix or len(call_id) != len(real_id))
+    return _is_random(real_id) and (lacks_prefix or len(call_id) != len(real_id))
 
 
 def _candidates(by_opening: dict[int, list[Round]], call_id: str, asked: int | None, tail: Tail) -> list[Round]:
@@ -371,7 +375,7 @@ def _candidates(by_opening: dict[int, list[Round]], call_id: str, asked: int | N
     alike = by_opening.get(tail.opening, [])
     if matching := [round for round in alike if same_call(round)]:
         return matching
-    if len(call_id) >= _UNIQUE_LENGTH:
+    if _is_random(call_id):
         return alike or _some(by_opening)
     if not tail.is_latest:
         return []
