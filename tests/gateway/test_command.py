@@ -5,6 +5,7 @@ import os
 import pty
 import signal
 import sys
+from functools import partial
 
 import pytest
 
@@ -63,12 +64,19 @@ def test_an_address_that_is_no_url_is_refused_under_a_cap(shell):
     assert "ANTHROPIC_BASE_URL must be" in done.stderr
 
 
+def heed_signals():
+    """The tests may have been started in the background or under nohup, where these are ignored."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_reaches_the_command_and_loses_no_charge(number, shell):
     shell.serve(Reply(output_tokens=100_000, input_tokens=100_000, tokens_per_second=100))
     body = json.dumps(params(max_tokens=100_000, stream=True))
     store = f"sqlite://{shell.home}/ledger.db"
-    process = shell.start("--store", store, "--", "sh", "-c", f"exec {CURL}", body, start_new_session=True)
+    command = "--store", store, "--", "sh", "-c", f"exec {CURL}", body
+    process = shell.start(*command, start_new_session=True, preexec_fn=heed_signals)
     assert process.stdout.readline() == "event: message_start\n"
 
     process.send_signal(number)
@@ -79,6 +87,14 @@ def test_a_signal_reaches_the_command_and_loses_no_charge(number, shell):
     assert sum(row["usd"] for row in otel_claude.spend()) == pytest.approx(shell.recorded()["usd"])
 
 
+def test_a_signal_that_was_ignored_stays_ignored_in_the_command(shell):
+    ignore_hangups = partial(signal.signal, signal.SIGHUP, signal.SIG_IGN)
+
+    done = finish(shell.start("--", "sh", "-c", "kill -HUP $$; echo alive", preexec_fn=ignore_hangups))
+
+    assert (done.returncode, done.stdout) == (0, "alive\n")
+
+
 def test_ctrl_c_reaches_the_command_once(shell):
     terminal, theirs = pty.openpty()
     counter = (
@@ -87,6 +103,7 @@ def test_ctrl_c_reaches_the_command_once(shell):
     )
 
     def take_terminal():
+        heed_signals()
         os.close(os.open(os.ttyname(theirs), os.O_RDWR))
 
     process = shell.start(sys.executable, "-c", counter, stdin=theirs, start_new_session=True, preexec_fn=take_terminal)
