@@ -89,7 +89,7 @@ def test_a_library_that_takes_off_the_top_wrapper_takes_its_own(originals):
 
 @pytest.fixture
 def unfit_botocore(monkeypatch):
-    monkeypatch.delattr(botocore.endpoint.Endpoint, "_get_response")
+    monkeypatch.delattr(botocore.endpoint.Endpoint, "_do_get_response")
 
 
 @pytest.mark.parametrize("cap", [{"limits": Limits(usd=1)}, {"budgets": [Budget("b", usd=1)], "store": "memory://"}])

@@ -1,6 +1,7 @@
-"""botocore and aiobotocore, caught at their endpoint: `_send_request` is a turn, and `_get_response` an attempt.
+"""botocore and aiobotocore, caught at their endpoint: `_send_request` is a turn, and `_do_get_response` an attempt.
 
-That is above the signature, so a request can be changed, and beneath the retries, so each one is metered.
+That is above the signature, so a request can be changed. It is beneath the retries and the hooks that see a parsed
+reply, so each request is metered, whatever those raise.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ def attach_aiobotocore() -> None:
 
 
 def _attach(module: str, owner: str, wrapper: Function) -> None:
-    Hook(module, f"{owner}._get_response", wrapper, ("request", "operation_model", "context")).locate()
+    Hook(module, f"{owner}._do_get_response", wrapper, ("request", "operation_model", "context")).locate()
     hooks.apply([Hook(module, f"{owner}._send_request", wrapper, ("request_dict", "operation_model"))])
 
 
@@ -81,12 +82,12 @@ def _begin(
     turn = Turn.begin(lambda: endpoint, wire.body)
     if turn is not None:
         context[_CALL] = _Call(turn, wire, endpoint, request_dict)
-        client._get_response = partial(_get_response, client, kind)  # on this one only, so other services pay nothing
+        client._do_get_response = partial(_attempt, client, kind)  # on this one only, so other services pay nothing
     return turn
 
 
-def _get_response(client: Any, kind: type[BotocoreSender], request: Any, operation_model: Any, context: Json) -> Any:
-    send = partial(type(client)._get_response, client, operation_model=operation_model, context=context)
+def _attempt(client: Any, kind: type[BotocoreSender], request: Any, operation_model: Any, context: Json) -> Any:
+    send = partial(type(client)._do_get_response, client, operation_model=operation_model, context=context)
     call: _Call | None = context.get(_CALL)
     if call is None:
         return send(request)

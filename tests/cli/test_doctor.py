@@ -41,13 +41,13 @@ def test_it_lists_what_is_installed():
 
 
 def test_a_hook_that_does_not_fit_fails_it_and_what_is_built_on_it(monkeypatch):
-    monkeypatch.delattr("botocore.endpoint.Endpoint._get_response")
+    monkeypatch.delattr("botocore.endpoint.Endpoint._do_get_response")
 
     is_sound, found = verdicts()
 
     assert not is_sound
     assert [found[name]["status"] for name in ("botocore", "boto3", "anthropic")] == ["broken", "broken", "covered"]
-    assert "botocore: it lacks botocore.endpoint.Endpoint._get_response." in doctor().stdout
+    assert "botocore: it lacks botocore.endpoint.Endpoint._do_get_response." in doctor().stdout
 
 
 def test_an_integration_that_is_left_out(monkeypatch):

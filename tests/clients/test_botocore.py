@@ -4,6 +4,7 @@ import asyncio
 import gc
 import io
 import json
+from functools import partial
 
 import pytest
 from aiobotocore.httpxsession import HttpxSession
@@ -78,6 +79,25 @@ def test_a_call_whose_hook_raises_is_charged_only_if_it_was_billed(seen, event, 
         client.meta.events.register(event, refuse)
         client.converse(**HELLO)
     assert (fake.usd > 0, run.usd > 0, run.usd >= fake.usd) == (is_billed, is_billed, True)
+
+
+@pytest.mark.parametrize("event", ["response-received", "needs-retry", "after-call"])
+def test_a_hook_that_raises_on_a_parsed_reply_does_not_hide_its_cost(seen, event):
+    def refuse(**_):
+        raise ValueError("The hook says no.")
+
+    fake = FakeClaude()
+    with fake.serve() as url, otel_claude.run() as run:
+        client = bedrock(url)
+        client.meta.events.register(event, refuse)
+        for call in (partial(client.converse, **HELLO), partial(client.invoke_model, **INVOKE)):
+            with pytest.raises(ValueError, match="says no"):
+                call()
+        assert run.usd == pytest.approx(fake.usd) and fake.request_count == 2
+        with pytest.raises(ValueError, match="says no"):
+            client.converse_stream(**HELLO)
+        gc.collect()  # botocore's stream is in a cycle, so only this frees one that is dropped
+    assert run.usd >= fake.usd and run.turns == 3
 
 
 def test_a_throttled_call_and_one_that_never_left_are_free(seen):
