@@ -30,7 +30,7 @@ _NEVER_LEFT = {
 _LEFT_AFTER_ALL = {"ServerDisconnectedError", "SocketTimeoutError", "ClientOSError"}
 # Where a cancelled call can be before its request has left: in the pool's queue, connecting, or being signed.
 _BEFORE_LEAVING = {"wait_for_connection", "_connect", "connect", "_prepare_options", "_prepare_request"}
-_RUN_HOOKS = {"_send_handling_redirects", "_do_get_response"}  # of httpx and botocore
+_RUN_HOOKS = {"_send_handling_auth", "_do_get_response"}  # of httpx and botocore
 
 
 def status_type(status: int) -> str:
@@ -55,12 +55,12 @@ def may_be_billed(error: BaseException) -> bool:
     """Whether the API may have done the work, though the client raised this."""
     kinds = _kinds(error)
     cause = error.__cause__ if "APIConnectionError" in kinds else error
-    # A client's event hook can raise anything, even a connection error of its own, so where counts before what.
+    # An event hook or auth flow can raise anything, even a connection error of its own, so where counts before what.
     if frames := _sending_frames(error) or _sending_frames(cause):
-        if _has_billed_response(frames[0]):
+        outermost = next(iter(frames.values()))
+        if _has_billed_response(frames.get("_send_handling_redirects", outermost)):
             return True
-        names = [frame.f_code.co_name for frame in frames]
-        if names[0] == "_send_handling_redirects" and "_send_single_request" not in names:
+        if "_send_handling_auth" in frames and "_send_single_request" not in frames:
             return False
     if not isinstance(error, Exception):  # cancelled or interrupted
         return _BEFORE_LEAVING.isdisjoint(frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
@@ -76,15 +76,15 @@ def is_gateways_timeout(status: int, body: bytes | None, media: str) -> bool:
     return status in (504, 524) and not is_the_apis
 
 
-def _sending_frames(error: BaseException | None) -> list[FrameType]:
-    """Its traceback from the frame that runs the client's event hooks, down to any request that a hook makes."""
-    frames: list[FrameType] = []
+def _sending_frames(error: BaseException | None) -> dict[str, FrameType]:
+    """By name, its traceback from the first frame that runs the user's code, down to any request which that makes."""
+    frames: dict[str, FrameType] = {}
     for frame, _ in traceback.walk_tb(error.__traceback__ if error is not None else None):
         runs_hooks = frame.f_code.co_name in _RUN_HOOKS
         if runs_hooks and frames:
             break
         if runs_hooks or frames:
-            frames.append(frame)
+            frames.setdefault(frame.f_code.co_name, frame)
     return frames
 
 

@@ -171,6 +171,41 @@ def test_a_call_whose_hook_raises_is_charged_only_if_it_was_billed(seen, by_sdk,
     assert (fake.usd > 0, run.usd > 0, run.usd >= fake.usd) == (is_billed, is_billed, True)
 
 
+def auth_flow(before=None, after=None):
+    class Auth(http.Auth):
+        def auth_flow(self, request):
+            if before:
+                before(request)
+            response = yield request
+            after(response)
+
+    return Auth()
+
+
+@pytest.mark.parametrize("by_sdk", [True, False])
+@pytest.mark.parametrize(
+    ("auth", "step", "is_billed"),
+    [
+        (auth_flow(before=refuse), Reply(), False),
+        (auth_flow(before=calling_out(http.ReadTimeout)), Reply(), False),
+        (auth_flow(after=refuse), Fail(401), False),
+        (auth_flow(after=calling_out(http.ReadTimeout)), Fail(401), False),
+        (auth_flow(after=refuse), Reply(), True),
+        (auth_flow(after=calling_out(http.ConnectError)), Reply(), True),
+    ],
+)
+def test_a_call_whose_auth_flow_raises_is_charged_only_if_it_was_billed(seen, by_sdk, auth, step, is_billed):
+    fake = FakeClaude(step)
+    client = fake.http_client()
+    client.auth = auth
+    with otel_claude.run() as run, pytest.raises((anthropic.APIConnectionError, ValueError, http.HTTPError)):
+        if by_sdk:
+            fake.client(http_client=client, max_retries=0).messages.create(**params())
+        else:
+            client.post("http://fake.invalid/v1/messages", json=params())
+    assert (fake.usd > 0, run.usd > 0, run.usd >= fake.usd) == (is_billed, is_billed, True)
+
+
 @pytest.mark.parametrize(("event", "is_billed"), [("request", False), ("response", True)])
 def test_a_call_that_is_cancelled_in_a_hook_is_charged_only_if_it_was_billed(seen, event, is_billed):
     fake, reached = FakeClaude(), []
