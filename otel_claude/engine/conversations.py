@@ -53,6 +53,7 @@ if TYPE_CHECKING:
 MOST_ANSWERED = 4000
 _SHORTEST_RANDOM_ID = 20
 _API_PREFIX = "toolu_01"
+_PLATFORM_PREFIXES = ("toolu_", "tooluse_")
 _MOST_ALIKE, _MOST_COMPARED = 8, 32
 _LONG_MESSAGES = 16
 _MOST_SUMMARIES, _SHORTEST_SUMMARY = 3, 8
@@ -350,8 +351,9 @@ def _is_random(call_id: str) -> bool:
 
 
 def _forgotten_key(call_id: str, opening: int) -> int:
-    """A random ID needs no opening beside it, which a summary may have replaced."""
-    return hash(call_id if _is_random(call_id) else (opening, call_id))
+    """Claude's own IDs need no opening beside them, which a summary may have replaced. A relay's may repeat."""
+    is_claudes = _is_random(call_id) and call_id.startswith(_PLATFORM_PREFIXES)
+    return hash(call_id if is_claudes else (opening, call_id))
 
 
 def _may_take(round: Round, origin: Origin) -> bool:

@@ -264,6 +264,27 @@ def test_a_loop_that_was_forgotten_keeps_what_it_had_spent(seen, monkeypatch, is
             client.messages.create(**params(messages=messages, tools=TOOLS, max_tokens=500))
 
 
+@pytest.mark.parametrize("call_id", ["call_0", "functions.search_orders:0"])
+@pytest.mark.parametrize("is_dear", [True, False])
+def test_forgotten_loops_that_a_relay_gave_one_id_keep_their_own_spending(seen, monkeypatch, call_id, is_dear):
+    monkeypatch.setattr(tracker, "MOST_OPEN", 3)
+    monkeypatch.setattr(conversations, "MOST_ANSWERED", 3)
+    seen.instrument(limits=Limits(usd=0.015))
+
+    def send(messages, call, tokens):
+        client = FakeClaude(Reply(call, input_tokens=100, output_tokens=tokens)).client()
+        return client.messages.create(**params(messages=messages, tools=TOOLS, max_tokens=500))
+
+    messages, call = user("Our job"), Call("search", id=call_id)
+    answer(messages, send(messages, call, 500 if is_dear else 10))
+    send(user("A stranger's job"), call, 10 if is_dear else 500)
+    for number in range(20):
+        send(user(f"Job {number}"), Call("search"), 10)
+
+    with pytest.raises(LimitExceeded) if is_dear else contextlib.nullcontext():
+        assert send(messages, Call("search"), 500).stop_reason == "tool_use"
+
+
 @pytest.mark.slow
 def test_half_a_million_forgotten_loops_are_all_kept_in_little_memory():
     keys = [hash((7, number)) for number in range(1_200_000)]
