@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -30,6 +31,14 @@ trace.set_tracer_provider(PROVIDER)
 def pytest_itemcollected(item):
     if "redis_server" in item.fixturenames:
         item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def children_heed_signals():
+    """A run in the background or under nohup ignores some signals. Children would inherit that, but not a handler."""
+    for number in signal.Signals:
+        if number.name in ("SIGINT", "SIGHUP") and signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

@@ -108,10 +108,7 @@ def test_the_users_own_settings_neither_bend_it_nor_are_touched(tmp_path):
 def test_it_can_be_scraped_while_spans_go_by_the_standard_variable_and_ctrl_c_ends_it_well():
     port = free_port()
     with otlp_http() as (url, received):
-        # A job in the background ignores Ctrl-C, and so would its children.
-        before = signal.signal(signal.SIGINT, signal.default_int_handler)
         process = start_demo("--prometheus-port", port, "--duration", 600, OTEL_EXPORTER_OTLP_ENDPOINT=url)
-        signal.signal(signal.SIGINT, before)
         try:
             assert any(f"127.0.0.1:{port}/metrics" in line for line in process.stdout)
             with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:

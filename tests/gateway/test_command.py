@@ -64,19 +64,12 @@ def test_an_address_that_is_no_url_is_refused_under_a_cap(shell):
     assert "ANTHROPIC_BASE_URL must be" in done.stderr
 
 
-def heed_signals():
-    """The tests may have been started in the background or under nohup, where these are ignored."""
-    for number in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_DFL)
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_reaches_the_command_and_loses_no_charge(number, shell):
     shell.serve(Reply(output_tokens=100_000, input_tokens=100_000, tokens_per_second=100))
     body = json.dumps(params(max_tokens=100_000, stream=True))
     store = f"sqlite://{shell.home}/ledger.db"
-    command = "--store", store, "--", "sh", "-c", f"exec {CURL}", body
-    process = shell.start(*command, start_new_session=True, preexec_fn=heed_signals)
+    process = shell.start("--store", store, "--", "sh", "-c", f"exec {CURL}", body, start_new_session=True)
     assert process.stdout.readline() == "event: message_start\n"
 
     process.send_signal(number)
@@ -103,7 +96,6 @@ def test_ctrl_c_reaches_the_command_once(shell):
     )
 
     def take_terminal():
-        heed_signals()
         os.close(os.open(os.ttyname(theirs), os.O_RDWR))
 
     process = shell.start(sys.executable, "-c", counter, stdin=theirs, start_new_session=True, preexec_fn=take_terminal)
