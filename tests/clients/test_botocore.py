@@ -65,14 +65,15 @@ def test_its_retries_are_one_turn_in_which_a_lost_reply_is_charged(seen):
     assert run.usd > 0.0045 * 1.1 and "error.type" not in seen.chats[0].attributes
 
 
+def refuse(**_):
+    raise ValueError("The hook says no.")
+
+
 @pytest.mark.parametrize(
     ("event", "step", "is_billed"),
     [("before-send", Reply(), False), ("before-parse", Fail(429), False), ("before-parse", Reply(), True)],
 )
 def test_a_call_whose_hook_raises_is_charged_only_if_it_was_billed(seen, event, step, is_billed):
-    def refuse(**_):
-        raise ValueError("The hook says no.")
-
     fake = FakeClaude(step)
     with fake.serve() as url, otel_claude.run() as run, pytest.raises(ValueError, match="says no"):
         client = bedrock(url)
@@ -83,9 +84,6 @@ def test_a_call_whose_hook_raises_is_charged_only_if_it_was_billed(seen, event, 
 
 @pytest.mark.parametrize("event", ["response-received", "needs-retry", "after-call"])
 def test_a_hook_that_raises_on_a_parsed_reply_does_not_hide_its_cost(seen, event):
-    def refuse(**_):
-        raise ValueError("The hook says no.")
-
     fake = FakeClaude()
     with fake.serve() as url, otel_claude.run() as run:
         client = bedrock(url)
